@@ -1,0 +1,42 @@
+cmake_minimum_required(VERSION 3.18)
+project(headway LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+find_package(Threads REQUIRED)
+
+set(instruction_sets portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  list(APPEND instruction_sets avx2 avx2_vnni avx512 avx512_bf16)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  list(APPEND instruction_sets neon)
+endif()
+list(TRANSFORM instruction_sets REPLACE ".+" "native/isa/\\0.cpp")
+
+add_library(engine STATIC
+  ${instruction_sets}
+  native/attention_plan.cpp
+  native/batch.cpp
+  native/isa/dispatch.cpp
+  native/memory.cpp
+  native/model.cpp
+  native/runner.cpp
+  native/sampler.cpp
+  native/thread_pool.cpp)
+target_include_directories(engine INTERFACE native PRIVATE native)
+target_link_libraries(engine PUBLIC Threads::Threads)
+# Contraction would let the compiler round one tile shape differently from another.
+target_compile_options(engine PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
+
+if(SKBUILD)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native native/bindings.cpp)
+  target_link_libraries(_native PRIVATE engine)
+  install(TARGETS _native LIBRARY DESTINATION headway/backends/cpu)
+else()
+  add_executable(native_tests native/tests/main.cpp)
+  target_link_libraries(native_tests PRIVATE engine)
+endif()

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "batch.h"
+#include "kernels.h"
+#include "memory.h"
+
+namespace headway {
+
+// How a step's attention is cut into tasks. The cut never changes a result, and serves every layer.
+struct AttentionPlan {
+  AttentionPlan(const Batch& batch, const KvCache& cache, int query_heads, int threads,
+                Scratch& partials);
+
+  std::vector<AttentionTask> stores;
+  std::vector<AttentionTask> attends;
+  std::vector<AttentionTask> combines;
+  int query_heads;
+  int most_queries = 0;
+};
+
+}  // namespace headway

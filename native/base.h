@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <stdexcept>
+
+namespace headway {
+
+// Rows of activations and logits are padded to this many floats, so no kernel has a scalar tail.
+constexpr int kRowAlignment = 64;
+constexpr int kCacheLine = 64;
+
+template <class T>
+constexpr T ceil_div(T value, T divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class T>
+constexpr T round_up(T value, T multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+// Where part `index` starts when `total` items are cut into `parts` nearly equal runs.
+constexpr int split_point(int total, int parts, int index) {
+  return static_cast<int>(int64_t{total} * index / parts);
+}
+
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+// A view of rows of floats.
+struct Rows {
+  float* data = nullptr;
+  size_t stride = 0;
+
+  float* operator[](int row) const { return data + row * stride; }
+  Rows from(int row) const { return {(*this)[row], stride}; }
+};
+
+}  // namespace headway

@@ -1,0 +1,11 @@
+#include "isa/target.h"
+
+HEADWAY_BEGIN_TARGET("avx512f,avx512bw,avx512vl,avx512dq,avx512vnni,avx2,fma,f16c")
+#include "simd/avx512.h"
+
+#include "kernels/table.h"
+HEADWAY_END_TARGET
+
+namespace headway {
+extern const Kernels kAvx512 = kTable;
+}

@@ -1,0 +1,90 @@
+// What each instruction set's build of the kernels offers. Kernels trust their arguments.
+#pragma once
+
+// Standard headers that the kernels use are included here, before any target is switched on, so
+// that their inline functions stay fit for every CPU.
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <string>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "kv_cache.h"
+#include "matrix.h"
+
+namespace headway {
+
+enum class Epilogue { store, add, silu_gate };
+
+struct Product {
+  const Matrix* matrix;
+  const std::byte* prepared = nullptr;  // All `rows` inputs, as `prepare` left them.
+  int rows;
+  const float* bias = nullptr;  // In the order of the packed outputs, or null.
+  Epilogue epilogue = Epilogue::store;
+  Rows out;
+};
+
+struct AttentionLayer {
+  const KvCache* cache;
+  int layer;
+  int query_heads;
+  float scale;
+  int rotary_pairs;
+  Rows rotary;  // A row's cosines, then its sines.
+  Rows qkv;
+  Rows out;
+};
+
+// Consecutive tokens of one sequence, for one KV head and the query heads that share it.
+struct AttentionTask {
+  const int* tiles;
+  int head;
+  int first_row;
+  int first_position;
+  int tokens;
+  int first_segment = 0;
+  int end_segment = 0;
+  bool stores = false;        // The task writes its own keys and values first.
+  float* partials = nullptr;  // If set, each segment's result goes here, to be combined later.
+};
+
+// Floats in one query head's result over one segment: weighted values, top score, total weight.
+constexpr int partial_floats(int padded_dim) { return padded_dim + 16; }
+
+struct Kernels {
+  int panel;
+
+  // `column` counts packed outputs. `row` has `depth` floats and is overwritten by `pack`.
+  void (*widen)(const void* source, Format format, int count, float* out);
+  void (*pack)(const Matrix& matrix, int column, float* row);
+  void (*unpack)(const Matrix& matrix, int column, float* row);
+
+  size_t (*prepared_bytes)(const Matrix& matrix, int rows);
+  void (*prepare)(const Matrix& matrix, const float* in, int row, int rows, std::byte* prepared);
+  // `totals` has room for `panel` floats a row.
+  void (*multiply)(const Product& product, int panel, int first_row, int end_row, float* totals);
+
+  void (*rms_norm)(const float* in, const float* gain, int width, float epsilon, float* out);
+
+  size_t (*attention_scratch_bytes)(const KvCache& cache, int queries);
+  void (*store_kv)(const AttentionLayer& layer, const AttentionTask& task, std::byte* scratch);
+  void (*attend)(const AttentionLayer& layer, const AttentionTask& task, std::byte* scratch);
+  void (*combine)(const AttentionLayer& layer, const AttentionTask& task, std::byte* scratch);
+
+  // Logits come in blocks of kRowAlignment.
+  void (*block_maxima)(const float* logits, int blocks, float* maxima);
+  float (*sum_exp)(const float* logits, int blocks, float top);
+  // Turns a block into exp((logit - top) * scale), or zero below `floor`, and returns its sum.
+  float (*to_weights)(float* block, float top, float scale, float floor);
+};
+
+// The instruction sets that this CPU can run, fastest first.
+std::vector<std::string> instruction_sets();
+const Kernels& kernels_for(const std::string& instruction_set);
+
+}  // namespace headway

@@ -1,0 +1,276 @@
+// Causal attention over paged keys and values.
+//
+// A query's softmax is taken over each segment alone, and the segments are folded together in
+// order. That is the same arithmetic for one query as for many, and for segments shared among
+// threads as for one thread.
+#pragma once
+
+#include "kernels/kv_store.h"
+
+namespace headway {
+namespace {
+
+constexpr int kSegmentTiles = kSegmentTokens / kTileTokens;
+constexpr int kQueryRows = Bf16Dot::kRows;
+using Operand = Bf16Dot::Input;
+
+struct AttentionScratch {
+  AttentionScratch(const KvCache& cache, int queries, std::byte* base) {
+    const int dim = cache.padded_dim();
+    head = take<float>(base, 2 * dim);
+    scores = take<float>(base, kQueryRows * kSegmentTokens);
+    weights = take<Operand>(base, kQueryRows * kSegmentTokens);
+    fresh = take<float>(base, kQueryRows * partial_floats(dim));
+    folded = take<float>(base, queries * partial_floats(dim));
+    query = take<Operand>(base, queries * dim);
+    widened = take<std::byte>(base, cache.int8 ? 4 * kSegmentTokens * dim : 0);
+  }
+
+  template <class T>
+  T* take(std::byte* base, size_t count) {
+    const size_t at = std::exchange(bytes, bytes + round_up<size_t>(count * sizeof(T), kCacheLine));
+    return base ? reinterpret_cast<T*>(base + at) : nullptr;
+  }
+
+  size_t bytes = 0;
+  float *head, *scores, *fresh, *folded;
+  Operand *weights, *query;
+  std::byte* widened;
+};
+
+size_t attention_scratch_bytes(const KvCache& cache, int queries) {
+  return AttentionScratch(cache, queries, nullptr).bytes;
+}
+
+// The tiles of one segment. Entries past the last repeat it, so whole register tiles can be read.
+struct Segment {
+  Segment(const AttentionLayer& layer, const AttentionTask& task, int index) {
+    const int last = (task.first_position + task.tokens - 1) / kTileTokens;
+    for (int i = 0; i < kSegmentTiles; ++i) {
+      const int tile = task.tiles[std::min(index * kSegmentTiles + i, last)];
+      tiles[i] = layer.cache->tile(layer.layer, task.head, tile);
+    }
+    count = std::min(kSegmentTiles, last + 1 - index * kSegmentTiles);
+  }
+
+  void widen(const KvCache& cache, std::byte* out) {
+    for (int i = 0; i < kSegmentTiles; ++i) {
+      scales[i] = reinterpret_cast<const float*>(tiles[i] + 2 * cache.key_bytes());
+      if (i < count) widen_tile(cache, tiles[i], out + 4 * i * cache.key_bytes());
+      tiles[i] = out + 4 * std::min(i, count - 1) * cache.key_bytes();
+    }
+  }
+
+  const std::byte* tiles[kSegmentTiles];
+  const float* scales[kSegmentTiles] = {};
+  int count;
+};
+
+// Scores R queries against the segment's first `tokens` keys, fetching their values meanwhile.
+template <int R, bool Fetch>
+void score(const Segment& segment, int tokens, const Operand* query, int dim, float* scores) {
+  const size_t key_bytes = size_t{2} * kTileTokens * dim;
+  for (int first = 0; first < tokens; first += kPanel) {
+    const std::byte* keys[kTileVectors];
+    for (int v = 0; v < kTileVectors; ++v) {
+      const int token = first + v * kLanes;
+      keys[v] = segment.tiles[token / kTileTokens] + 4 * (token % kTileTokens);
+    }
+    Tile<Bf16Dot, R> tile{};
+    for (int i = 0; i < dim; i += 2) {
+      const size_t offset = size_t{2} * kTileTokens * i;
+      if constexpr (Fetch) {
+        HEADWAY_UNROLL
+        for (int v = 0; v < kTileVectors; v += kTileTokens / kLanes) {
+          __builtin_prefetch(keys[v] + key_bytes + offset, 0, 2);
+        }
+      }
+      tile.add(keys, offset, query + i, dim);
+    }
+    tile.store_to(scores + first, kSegmentTokens);
+  }
+}
+
+// Turns one query's first `visible` scores into weights, with zeros up to `tokens`.
+template <bool Scaled>
+HEADWAY_INLINE void soften(const Segment& segment, float* scores, int visible, int tokens,
+                           Operand* weights, float* top_and_total) {
+  const auto scale = [&](int token, int kind) {
+    return segment.scales[token / kTileTokens] + kind * kTileTokens + token % kTileTokens;
+  };
+  const int end = round_up(visible, kLanes);
+  if constexpr (Scaled) {
+    for (int i = 0; i < end; i += kLanes) store(scores + i, load(scores + i) * load(scale(i, 0)));
+  }
+  std::fill(scores + visible, scores + end, -kInfinity);
+  Floats tops = splat(-kInfinity), totals{};
+  for (int i = 0; i < end; i += kLanes) tops = max(load(scores + i), tops);
+  const float top = max_of(tops);
+  for (int i = 0; i < end; i += kLanes) {
+    Floats weight = exp2(load(scores + i) - top);
+    totals += weight;
+    if constexpr (Scaled) weight *= load(scale(i, 1));
+    Bf16Dot::store_inputs(weights + i, weight);
+  }
+  for (int i = end; i < tokens; i += kLanes) Bf16Dot::store_inputs(weights + i, Floats{});
+  top_and_total[0] = top;
+  top_and_total[1] = sum_of(totals);
+}
+
+// Sums V vectors of value dimensions for R queries, fetching the keys of `next` meanwhile.
+template <int R, int V, bool Fetch>
+void weigh(const Segment& segment, const Segment& next, int tokens, const Operand* weights, int dim,
+           int first_dim, float* partials) {
+  const size_t key_bytes = size_t{2} * kTileTokens * dim;
+  Tile<Bf16Dot, R, V> tile{};
+  for (int first = 0; first < tokens; first += kTileTokens) {
+    const std::byte* values = segment.tiles[first / kTileTokens] + key_bytes;
+    const std::byte* ahead = next.tiles[first / kTileTokens];
+    _Pragma("GCC unroll 1") for (int i = 0; i < kTileTokens; i += 2) {
+      const size_t offset = size_t{2} * dim * i + 4 * first_dim;
+      if constexpr (Fetch) {
+        HEADWAY_UNROLL
+        for (int at = 0; at < 4 * V * kLanes; at += kCacheLine) {
+          __builtin_prefetch(ahead + offset + at, 0, 2);
+        }
+      }
+      tile.add(values + offset, weights + first + i, kSegmentTokens);
+    }
+  }
+  tile.store_to(partials + first_dim, partial_floats(dim));
+}
+
+inline void clear_partial(float* partial, int dim) {
+  std::fill_n(partial, partial_floats(dim), 0.0f);
+  partial[dim] = -kInfinity;
+}
+
+inline void fold_partial(float* into, const float* from, int dim) {
+  const bool rises = from[dim] > into[dim];
+  const Floats shrink = exp2(splat(-std::fabs(from[dim] - into[dim])));
+  const float *higher = rises ? from : into, *lower = rises ? into : from;
+  for (int i = 0; i < dim; i += kLanes) {
+    store(into + i, fma(load(lower + i), shrink, load(higher + i)));
+  }
+  into[dim + 1] = lower[dim + 1] * shrink[0] + higher[dim + 1];
+  into[dim] = higher[dim];
+}
+
+// A task's queries are numbered by token, and within a token by query head.
+struct Queries {
+  Queries(const AttentionLayer& layer, const AttentionTask& task)
+      : task(task), group(layer.query_heads / layer.cache->heads), count(task.tokens * group) {}
+
+  int row(int query) const { return task.first_row + query / group; }
+  int head(int query) const { return task.head * group + query % group; }
+  int visible(int query, int segment) const {
+    const int seen = task.first_position + query / group + 1 - segment * kSegmentTokens;
+    return std::clamp(seen, 0, kSegmentTokens);
+  }
+
+  const AttentionTask& task;
+  int group, count;
+};
+
+inline void write_result(const AttentionLayer& layer, const Queries& queries, int query,
+                         const float* folded) {
+  const int dim = layer.cache->head_dim;
+  float* __restrict out = layer.out[queries.row(query)] + queries.head(query) * dim;
+  const float inverse = 1 / folded[layer.cache->padded_dim() + 1];
+  for (int i = 0; i < dim; ++i) out[i] = folded[i] * inverse;
+}
+
+// Leaves in `fresh` the partial results of R queries over one segment.
+template <int R, bool Fetch>
+__attribute__((noinline)) void attend_tile(const Segment& segment, const Segment& next,
+                                           const int* visible, const Operand* query, int dim,
+                                           const AttentionScratch& work) {
+  const int tokens = round_up(visible[R - 1], kTileTokens);
+  score<R, Fetch>(segment, tokens, query, dim, work.scores);
+  for (int r = 0; r < R; ++r) {
+    float* scores = work.scores + r * kSegmentTokens;
+    Operand* weights = work.weights + r * kSegmentTokens;
+    float* totals = work.fresh + r * partial_floats(dim) + dim;
+    if (segment.scales[0]) {
+      soften<true>(segment, scores, visible[r], tokens, weights, totals);
+    } else {
+      soften<false>(segment, scores, visible[r], tokens, weights, totals);
+    }
+  }
+  int at = 0;
+  for (; at + kPanel <= dim; at += kPanel) {
+    weigh<R, kTileVectors, Fetch>(segment, next, tokens, work.weights, dim, at, work.fresh);
+  }
+  for (; at < dim; at += kLanes) {
+    weigh<R, 1, Fetch>(segment, next, tokens, work.weights, dim, at, work.fresh);
+  }
+}
+
+void attend(const AttentionLayer& layer, const AttentionTask& task, std::byte* scratch) {
+  const KvCache& cache = *layer.cache;
+  const int dim = cache.padded_dim(), partial = partial_floats(dim);
+  const Queries queries(layer, task);
+  const AttentionScratch work(cache, queries.count, scratch);
+  Segment next(layer, task, task.first_segment);
+  for (int i = 0; i < std::min(next.count, 4); ++i) {
+    for (size_t at = 0; at < cache.key_bytes(); at += kCacheLine) {
+      __builtin_prefetch(next.tiles[i] + at, 0, 2);
+    }
+  }
+  if (task.stores) store_kv(layer, task, scratch);
+  for (int query = 0; query < queries.count; ++query) {
+    position_head(layer, queries.row(query), queries.head(query), work.head);
+    for (int i = 0; i < dim; i += kLanes) {
+      Bf16Dot::store_inputs(work.query + query * dim + i,
+                            load(work.head + i) * (layer.scale * kLog2E));
+    }
+    clear_partial(work.folded + query * partial, dim);
+  }
+
+  const int tiles = ceil_div(queries.count, kQueryRows);
+  for (int index = task.first_segment; index < task.end_segment; ++index) {
+    Segment segment = std::exchange(next, Segment(layer, task, index + 1));
+    if (cache.int8) segment.widen(cache, work.widened);
+    for (int tile = 0; tile < tiles; ++tile) {
+      const int first = split_point(queries.count, tiles, tile);
+      const int count = split_point(queries.count, tiles, tile + 1) - first;
+      int visible[kQueryRows];
+      for (int r = 0; r < count; ++r) visible[r] = queries.visible(first + r, index);
+      with_rows<kQueryRows>(count, [&](auto r) {
+        const auto run = tile == 0 && !cache.int8 ? attend_tile<r, true> : attend_tile<r, false>;
+        run(segment, next, visible, work.query + first * dim, dim, work);
+      });
+      for (int r = 0; r < count; ++r) {
+        const float* result = work.fresh + r * partial;
+        if (task.partials) {
+          std::copy_n(result, partial,
+                      task.partials + (index * queries.count + first + r) * partial);
+        } else if (visible[r]) {
+          fold_partial(work.folded + (first + r) * partial, result, dim);
+        }
+      }
+    }
+  }
+  if (task.partials) return;
+  for (int query = 0; query < queries.count; ++query) {
+    write_result(layer, queries, query, work.folded + query * partial);
+  }
+}
+
+// Folds the partial results that several threads left for one task.
+void combine(const AttentionLayer& layer, const AttentionTask& task, std::byte* scratch) {
+  const int dim = layer.cache->padded_dim();
+  const Queries queries(layer, task);
+  float* folded = reinterpret_cast<float*>(scratch);
+  for (int query = 0; query < queries.count; ++query) {
+    clear_partial(folded, dim);
+    for (int index = 0; queries.visible(query, index); ++index) {
+      fold_partial(folded, task.partials + (index * queries.count + query) * partial_floats(dim),
+                   dim);
+    }
+    write_result(layer, queries, query, folded);
+  }
+}
+
+}  // namespace
+}  // namespace headway

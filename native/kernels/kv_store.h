@@ -1,0 +1,107 @@
+// Rotary embedding, and the way keys and values enter and leave the cache's tiles.
+#pragma once
+
+#include "kernels/tile.h"
+
+namespace headway {
+namespace {
+
+// Copies a query or key head into `out`, rotated for its row's position and padded with zeros.
+inline void position_head(const AttentionLayer& layer, int row, int head, float* __restrict out) {
+  const KvCache& cache = *layer.cache;
+  const int pairs = layer.rotary_pairs;
+  const float* in = layer.qkv[row] + head * cache.head_dim;
+  const float *cosines = layer.rotary[row], *sines = cosines + pairs;
+  for (int i = 0; i < pairs; ++i) out[i] = in[i] * cosines[i] - in[pairs + i] * sines[i];
+  for (int i = 0; i < pairs; ++i) out[pairs + i] = in[pairs + i] * cosines[i] + in[i] * sines[i];
+  for (int i = 2 * pairs; i < cache.padded_dim(); ++i) out[i] = i < cache.head_dim ? in[i] : 0;
+  if (cache.int8) {
+    // Keys have outlier channels. Rotating keys and queries alike leaves their products unchanged.
+    const int count = cache.head_dim / kRotation * kRotation;
+    rotate(out, count, out);
+    for (int i = 0; i < count; ++i) out[i] *= 0.125f;
+  }
+}
+
+// Later owners of a tile weigh its stale entries by zero, which is only harmless if they are
+// finite.
+inline void make_finite(float* values, int count) {
+  for (int i = 0; i < count; i += kLanes) {
+    store(values + i, min(max(load(values + i), splat(-1e30f)), splat(1e30f)));
+  }
+}
+
+// Encodes a head as the cache's element type, and returns its scale.
+template <class Element>
+HEADWAY_INLINE float encode_head(float* values, int dim, Element* __restrict out) {
+  make_finite(values, dim);
+  if constexpr (sizeof(Element) == 1) {
+    const float scale = largest_magnitude(values, dim) / 127;
+    quantise(values, dim, scale, 0, out);
+    return scale;
+  } else {
+    for (int i = 0; i < dim; ++i) out[i] = to_bf16(values[i]);
+    return 1;
+  }
+}
+
+template <class Element>
+void store_kv_as(const AttentionLayer& layer, const AttentionTask& task, std::byte* scratch) {
+  constexpr int kPerLane = 4 / sizeof(Element);
+  const KvCache& cache = *layer.cache;
+  const int dim = cache.padded_dim();
+  float* head = reinterpret_cast<float*>(scratch);
+  Element* encoded = reinterpret_cast<Element*>(head + dim);
+  for (int token = 0; token < task.tokens; ++token) {
+    const int row = task.first_row + token, position = task.first_position + token;
+    const int slot = position % kTileTokens;
+    std::byte* keys = cache.tile(layer.layer, task.head, task.tiles[position / kTileTokens]);
+    std::byte* values = keys + cache.key_bytes();
+
+    position_head(layer, row, layer.query_heads + task.head, head);
+    const float key_scale = encode_head(head, dim, encoded);
+    for (int i = 0; i < dim / kPerLane; ++i) {
+      std::memcpy(keys + 4 * (i * kTileTokens + slot), encoded + i * kPerLane, 4);
+    }
+
+    const int value_head = layer.query_heads + cache.heads + task.head;
+    std::copy_n(layer.qkv[row] + value_head * cache.head_dim, cache.head_dim, head);
+    const float value_scale = encode_head(head, dim, encoded);
+    auto* lanes = reinterpret_cast<Element*>(values + 4 * dim * (slot / kPerLane));
+    for (int i = 0; i < dim; ++i) lanes[i * kPerLane + slot % kPerLane] = encoded[i];
+
+    if constexpr (sizeof(Element) == 1) {
+      float* scales = reinterpret_cast<float*>(values + cache.key_bytes());
+      scales[slot] = key_scale;
+      scales[kTileTokens + slot] = value_scale;
+    }
+  }
+}
+
+void store_kv(const AttentionLayer& layer, const AttentionTask& task, std::byte* scratch) {
+  (layer.cache->int8 ? store_kv_as<int8_t> : store_kv_as<uint16_t>)(layer, task, scratch);
+}
+
+// Rewrites lines of four int8 a lane as twice as many lines of two bf16 a lane, which is exact.
+inline void widen_lines(const std::byte* in, int lines, int lanes, std::byte* out) {
+  for (int line = 0; line < lines; ++line, out += 4 * lanes) {
+    for (int lane = 0; lane < lanes; lane += kLanes, in += 4 * kLanes, out += 4 * kLanes) {
+      const Ints bytes = load<Ints>(in);
+      Ints wide[4];
+      HEADWAY_UNROLL
+      for (int i = 0; i < 4; ++i) wide[i] = Ints(to_floats(bytes << (24 - 8 * i) >> 24));
+      store(out, (wide[0] >> 16 & 0xffff) | wide[1]);
+      store(out + 4 * lanes, (wide[2] >> 16 & 0xffff) | wide[3]);
+    }
+  }
+}
+
+// Rewrites an int8 tile as a bf16 one, leaving its scales to be applied to scores and weights.
+inline void widen_tile(const KvCache& cache, const std::byte* tile, std::byte* out) {
+  const int dim = cache.padded_dim();
+  widen_lines(tile, dim / 4, kTileTokens, out);
+  widen_lines(tile + cache.key_bytes(), kTileTokens / 4, dim, out + 2 * cache.key_bytes());
+}
+
+}  // namespace
+}  // namespace headway

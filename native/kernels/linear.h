@@ -1,0 +1,174 @@
+// Rows of activations times a packed matrix.
+#pragma once
+
+#include "kernels/tile.h"
+
+namespace headway {
+namespace {
+
+// One row's inputs to one block. All rows of a block lie together, so a panel reads one stream.
+template <class Dot, bool = kIsInteger<Dot>>
+struct InputBlock {
+  typename Dot::Input values[Dot::kBlock];
+};
+
+template <class Dot>
+struct InputBlock<Dot, true> {
+  int8_t values[Dot::kBlock];
+  float scales[Dot::kBlock / kRotation];
+  int32_t offsets[Dot::kBlock / kRotation];  // Cancel kWeightOffset.
+};
+
+size_t prepared_bytes(const Matrix& matrix, int rows) {
+  return with_format(matrix.format, [&](auto dot) {
+    return sizeof(InputBlock<decltype(dot)>) * matrix.blocks * rows;
+  });
+}
+
+template <class Dot>
+void prepare_as(const Matrix& matrix, const float* in, int row, int rows, std::byte* prepared) {
+  auto* out = reinterpret_cast<InputBlock<Dot>*>(prepared) + row;
+  for (int first = 0; first < matrix.depth; first += matrix.block, out += rows) {
+    const int count = std::min(matrix.block, matrix.depth - first);
+    if constexpr (kIsInteger<Dot>) {
+      alignas(kCacheLine) float rotated[Dot::kBlock];
+      rotate(in + first, count, rotated);
+      for (int at = 0, group = 0; at < count; at += matrix.group, ++group) {
+        const int size = std::min(matrix.group, count - at);
+        const float scale = largest_magnitude(rotated + at, size) / 127;
+        const auto sum =
+            static_cast<uint32_t>(quantise(rotated + at, size, scale, 0, out->values + at));
+        // Rotation spreads a NaN to all its neighbours; this carries it on into the result.
+        out->scales[group] = scale + 0 * rotated[at];
+        out->offsets[group] = static_cast<int32_t>(-sum * kWeightOffset);
+      }
+    } else {
+      for (int at = 0; at < count; at += kLanes) {
+        Dot::store_inputs(out->values + at, load(in + first + at));
+      }
+    }
+  }
+}
+
+void prepare(const Matrix& matrix, const float* in, int row, int rows, std::byte* prepared) {
+  with_format(matrix.format,
+              [&](auto dot) { prepare_as<decltype(dot)>(matrix, in, row, rows, prepared); });
+}
+
+struct BlockShape {
+  const std::byte* weights;
+  int inputs;
+  int group;
+  bool first;  // There are no totals yet.
+};
+
+// Adds one block of one panel to the totals of R rows.
+template <class Dot, int R, int Lines>
+__attribute__((noinline)) void multiply_block(const BlockShape& block, const InputBlock<Dot>* rows,
+                                              float* totals, Prefetcher<Lines> ahead) {
+  constexpr size_t kStride = sizeof(InputBlock<Dot>) / sizeof(typename Dot::Input);
+  const std::byte* weights = block.weights;
+  const auto* inputs = reinterpret_cast<const typename Dot::Input*>(rows);
+  for (int at = 0, group = 0; at < block.inputs; at += block.group, ++group) {
+    const bool fresh = block.first && group == 0;
+    Tile<Dot, R> tile;
+    HEADWAY_UNROLL
+    for (int r = 0; r < R; ++r) {
+      if constexpr (kIsInteger<Dot>) {
+        tile.fill(r, splat(kWeightOffset ? rows[r].offsets[group] : 0));
+      } else {
+        HEADWAY_UNROLL
+        for (int v = 0; v < kTileVectors; ++v) {
+          tile.sums[r][v] = fresh ? Floats{} : load(totals + r * kPanel + v * kLanes);
+        }
+      }
+    }
+    const auto* end = inputs + std::min(block.group, block.inputs - at);
+    do {
+      ahead.advance();
+      tile.add(weights, inputs, kStride);
+      weights += kPanel * Dot::kLaneBytes;
+      inputs += Dot::kDepth;
+    } while (inputs != end);
+    if constexpr (kIsInteger<Dot>) {
+      HEADWAY_UNROLL
+      for (int v = 0; v < kTileVectors; ++v, weights += 2 * kLanes) {
+        const Floats scales = load_bf16(weights);
+        HEADWAY_UNROLL
+        for (int r = 0; r < R; ++r) {
+          float* total = totals + r * kPanel + v * kLanes;
+          store(total, fma(to_floats(tile.sums[r][v]), scales * rows[r].scales[group],
+                           fresh ? Floats{} : load(total)));
+        }
+      }
+    } else {
+      tile.store_to(totals, kPanel);
+    }
+  }
+}
+
+inline void finish_row(const Product& product, int panel, int row, const float* totals) {
+  Floats sums[kTileVectors];
+  for (int v = 0; v < kTileVectors; ++v) {
+    sums[v] = load(totals + v * kLanes);
+    if (product.bias) sums[v] += load(product.bias + panel * kPanel + v * kLanes);
+  }
+  if (product.epilogue == Epilogue::silu_gate) {
+    float* out = product.out[row] + panel * kPanel / 2;
+    for (int v = 0; v < kTileVectors / 2; ++v) {
+      store(out + v * kLanes, silu(sums[v]) * sums[v + kTileVectors / 2]);
+    }
+    return;
+  }
+  float* out = product.out[row] + panel * kPanel;
+  for (int v = 0; v < kTileVectors; ++v, out += kLanes) {
+    store(out, product.epilogue == Epilogue::add ? sums[v] + load(out) : sums[v]);
+  }
+}
+
+// While its tiles pass over one block, a panel fetches the next, `Lines` cache lines a step.
+template <class Dot, int Lines>
+void multiply_panel(const Product& product, int panel, int first_row, int rows, float* totals) {
+  const Matrix& matrix = *product.matrix;
+  const int tiles = ceil_div(rows, Dot::kRows);
+  const auto* inputs = reinterpret_cast<const InputBlock<Dot>*>(product.prepared) + first_row;
+  const std::byte* weights = matrix.panel_data(panel);
+  const size_t block_bytes = matrix.bytes_before(matrix.block);
+  const size_t lead = tiles == 1 ? std::min<size_t>(block_bytes, 4096) : block_bytes;
+  for (int first = 0; first < matrix.depth; first += matrix.block, inputs += product.rows) {
+    const BlockShape block{weights, std::min(matrix.block, matrix.depth - first), matrix.group,
+                           first == 0};
+    const size_t bytes = matrix.bytes_before(block.inputs), share = bytes / tiles;
+    Prefetcher<Lines> ahead{reinterpret_cast<uintptr_t>(weights) + lead,
+                            ceil_div<size_t>(share * Dot::kDepth, block.inputs * Lines)};
+    for (int tile = 0, row = 0; tile < tiles; ++tile, ahead.at += share) {
+      const int count = rows / tiles + (tile < rows % tiles);
+      with_rows<Dot::kRows>(count, [&](auto r) {
+        multiply_block<Dot, r>(block, inputs + row, totals + row * kPanel, ahead);
+      });
+      if (first + block.inputs == matrix.depth) {
+        for (int r = row; r < row + count; ++r) {
+          finish_row(product, panel, first_row + r, totals + r * kPanel);
+        }
+      }
+      row += count;
+    }
+    weights += bytes;
+  }
+}
+
+void multiply(const Product& product, int panel, int first_row, int end_row, float* totals) {
+  with_format(product.matrix->format, [&](auto dot) {
+    using Dot = decltype(dot);
+    constexpr int kLines = ceil_div(kPanel * Dot::kLaneBytes, kCacheLine);
+    const int rows = end_row - first_row;
+    if (rows > kLines * Dot::kRows) {
+      multiply_panel<Dot, 1>(product, panel, first_row, rows, totals);
+    } else {
+      multiply_panel<Dot, kLines>(product, panel, first_row, rows, totals);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace headway

@@ -1,0 +1,46 @@
+// Kernels that work along one row: normalisation, and the passes over logits.
+#pragma once
+
+#include "kernels/vector.h"
+
+namespace headway {
+namespace {
+
+void rms_norm(const float* in, const float* gain, int width, float epsilon, float* out) {
+  Floats squares{};
+  for (int i = 0; i < width; i += kLanes) squares = fma(load(in + i), load(in + i), squares);
+  const float inverse = 1 / std::sqrt(sum_of(squares) / width + epsilon);
+  for (int i = 0; i < width; i += kLanes) store(out + i, load(in + i) * inverse * load(gain + i));
+}
+
+void block_maxima(const float* logits, int blocks, float* maxima) {
+  for (int block = 0; block < blocks; ++block, logits += kRowAlignment) {
+    Floats top = splat(-kInfinity);
+    for (int i = 0; i < kRowAlignment; i += kLanes) top = max(load(logits + i), top);
+    maxima[block] = max_of(top);
+  }
+}
+
+float sum_exp(const float* logits, int blocks, float top) {
+  Floats total{};
+  for (int block = 0; block < blocks; ++block, logits += kRowAlignment) {
+    Floats sum{};
+    for (int i = 0; i < kRowAlignment; i += kLanes) sum += exp2((load(logits + i) - top) * kLog2E);
+    total += sum;
+  }
+  return sum_of(total);
+}
+
+float to_weights(float* block, float top, float scale, float floor) {
+  Floats sum{};
+  for (int i = 0; i < kRowAlignment; i += kLanes) {
+    const Floats logits = load(block + i);
+    const Floats weights = logits >= floor ? exp2((logits - top) * (scale * kLog2E)) : Floats{};
+    store(block + i, weights);
+    sum += weights;
+  }
+  return sum_of(sum);
+}
+
+}  // namespace
+}  // namespace headway

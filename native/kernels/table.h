@@ -1,0 +1,31 @@
+// Gathers the kernels, built over whichever vector layer was included first.
+#pragma once
+
+#include "kernels/attention.h"
+#include "kernels/linear.h"
+#include "kernels/pack.h"
+#include "kernels/rowwise.h"
+
+namespace headway {
+namespace {
+
+constexpr Kernels kTable = {
+    .panel = kPanel,
+    .widen = widen,
+    .pack = pack,
+    .unpack = unpack,
+    .prepared_bytes = prepared_bytes,
+    .prepare = prepare,
+    .multiply = multiply,
+    .rms_norm = rms_norm,
+    .attention_scratch_bytes = attention_scratch_bytes,
+    .store_kv = store_kv,
+    .attend = attend,
+    .combine = combine,
+    .block_maxima = block_maxima,
+    .sum_exp = sum_exp,
+    .to_weights = to_weights,
+};
+
+}  // namespace
+}  // namespace headway

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <algorithm>
+
+#include "base.h"
+
+namespace headway {
+
+enum class Format { f32, f16, bf16, int8, int4 };
+
+// Integer formats rotate each run of this many inputs by a Hadamard transform, which spreads
+// outliers so that wide groups can share a scale.
+constexpr int kRotation = 64;
+
+// The most inputs in a block. A block of one panel stays in the L1 cache while all rows pass.
+constexpr int kIntegerBlock = 320;
+constexpr int kFloatBlock = 128;
+
+constexpr bool is_integer(Format format) {
+  return format == Format::int8 || format == Format::int4;
+}
+
+constexpr int bits_of(Format format) {
+  constexpr int kBits[] = {32, 16, 16, 8, 4};
+  return kBits[static_cast<int>(format)];
+}
+
+// A weight matrix, packed in the order in which the kernels read it.
+//
+// Outputs are cut into panels as wide as the register tile. A panel is a sequence of groups of
+// inputs. Within a group each vector lane belongs to one output, so no sum is horizontal; in
+// integer formats one bf16 scale an output follows it. A gated matrix has gate outputs in the
+// first half of each panel and the matching up outputs in the second.
+struct Matrix {
+  Matrix(int outputs, int inputs, Format format, bool gated, int panel)
+      : outputs(outputs),
+        inputs(inputs),
+        format(format),
+        gated(gated),
+        panel(panel),
+        depth(round_up(inputs, kRotation)) {
+    const int widest = is_integer(format) ? kIntegerBlock : kFloatBlock;
+    blocks = ceil_div(depth, widest);
+    block = round_up(ceil_div(depth, blocks), kRotation);
+    group = format == Format::int4 ? kRotation : block;
+  }
+
+  int outputs_per_panel() const { return gated ? panel / 2 : panel; }
+  int panels() const { return ceil_div(outputs, outputs_per_panel()); }
+  size_t bytes() const { return panels() * bytes_before(depth); }
+  std::byte* panel_data(int index) const { return data + index * bytes_before(depth); }
+
+  // The bytes that a panel spends on its first `count` inputs, scales included.
+  size_t bytes_before(int count) const {
+    const size_t scales = is_integer(format) ? ceil_div(count, group) * sizeof(uint16_t) : 0;
+    return panel * (size_t{1} * count * bits_of(format) / 8 + scales);
+  }
+
+  int outputs;
+  int inputs;
+  Format format;
+  bool gated;
+  int panel;
+  int depth;  // Inputs, padded.
+  int blocks;
+  int block;
+  int group;
+  std::byte* data = nullptr;
+};
+
+}  // namespace headway

@@ -1,0 +1,50 @@
+#include "memory.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <new>
+#include <utility>
+
+namespace headway {
+namespace {
+
+constexpr size_t kHugePage = size_t{2} << 20;
+constexpr size_t kArenaStep = size_t{256} << 20;
+
+}  // namespace
+
+Mapping::Mapping(size_t bytes) : size_(round_up(bytes, kHugePage)) {
+  base_ = mmap(nullptr, size_ + kHugePage, PROT_READ | PROT_WRITE,
+               MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (base_ == MAP_FAILED) throw std::bad_alloc();
+  data_ = reinterpret_cast<std::byte*>(round_up(reinterpret_cast<size_t>(base_), kHugePage));
+#ifdef MADV_HUGEPAGE
+  madvise(data_, size_, MADV_HUGEPAGE);
+#endif
+}
+
+Mapping::Mapping(Mapping&& other) noexcept { *this = std::move(other); }
+
+Mapping& Mapping::operator=(Mapping&& other) noexcept {
+  std::swap(base_, other.base_);
+  std::swap(data_, other.data_);
+  std::swap(size_, other.size_);
+  return *this;
+}
+
+Mapping::~Mapping() {
+  if (base_) munmap(base_, size_ + kHugePage);
+}
+
+std::byte* Arena::allocate(size_t bytes) {
+  bytes = round_up<size_t>(bytes, kCacheLine);
+  if (mappings_.empty() || used_ + bytes > mappings_.back().size()) {
+    mappings_.emplace_back(std::max(bytes, kArenaStep));
+    used_ = 0;
+  }
+  allocated_ += bytes;
+  return mappings_.back().data() + std::exchange(used_, used_ + bytes);
+}
+
+}  // namespace headway

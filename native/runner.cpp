@@ -1,0 +1,222 @@
+#include "runner.h"
+
+namespace headway {
+namespace {
+
+// Fewer rows than this are quicker done at once than handed to other threads.
+constexpr int kRowsPerTask = 4;
+
+// A slice of a panel needs this many rows to be worth reading the panel's weights again.
+constexpr int kRowsPerSlice = 12;
+
+// The extra cache line keeps rows whose size is a power of two out of each other's cache sets.
+Rows reserve_rows(Scratch& memory, int rows, int width) {
+  const size_t stride = round_up(width, kRowAlignment) + kCacheLine / sizeof(float);
+  return {memory.reserve<float>(rows * stride), stride};
+}
+
+}  // namespace
+
+Runner::Runner(Model& model, int pages, int page_tokens, bool int8_cache)
+    : model_(model),
+      kernels_(model.kernels_),
+      pool_(model.pool_),
+      pages_(pages),
+      page_tokens_(page_tokens),
+      cache_(model.kv_shape_),
+      buffer_memory_(model.widths_.size() + model.rotaries_.size()),
+      buffers_(buffer_memory_.size()) {
+  require(model.complete_, "the program does not end by sampling");
+  require(page_tokens > 0 && page_tokens % kTileTokens == 0,
+          "a page must hold a multiple of 16 tokens");
+  require(pages > 0 && int64_t{pages} * page_tokens <= 1 << 30, "the pool's size is out of range");
+  cache_.int8 = int8_cache;
+  cache_.tiles = pages * (page_tokens / kTileTokens);
+  cache_memory_ = Mapping(cache_.bytes());
+  cache_.data = cache_memory_.data();
+  samplers_.reserve(pool_.size());
+  for (int thread = 0; thread < pool_.size(); ++thread) {
+    samplers_.emplace_back(kernels_, model.vocabulary_);
+  }
+}
+
+std::vector<Output> Runner::step(const std::vector<Chunk>& chunks) {
+  lap_start_ = Clock::now();
+  const Batch batch(chunks, model_.vocabulary_, pages_, page_tokens_);
+  lay_out(batch);
+  for (const Op& op : model_.ops_) {
+    if (rows_ == 0) break;
+    std::visit([this](const auto& each) { run(each); }, op);
+  }
+  pool_.rest();
+  return std::move(outputs_);
+}
+
+void Runner::lay_out(const Batch& batch) {
+  batch_ = &batch;
+  rows_ = static_cast<int>(batch.tokens.size());
+  logit_rows_ = 0;
+  plan_.reset();
+  outputs_.assign(batch.outputs.size(), {});
+  size_t index = 0;
+  for (int width : model_.widths_) {
+    buffers_[index] = reserve_rows(buffer_memory_[index], rows_, width);
+    ++index;
+  }
+  for (const std::vector<float>& frequencies : model_.rotaries_) {
+    const int pairs = static_cast<int>(frequencies.size());
+    const Rows table = buffers_[index] = reserve_rows(buffer_memory_[index], rows_, 2 * pairs);
+    for_each_row(rows_, [&](int row) {
+      for (int i = 0; i < pairs; ++i) {
+        const float angle = batch.positions[row] * frequencies[i];
+        table[row][i] = std::cos(angle);
+        table[row][pairs + i] = std::sin(angle);
+      }
+    });
+    ++index;
+  }
+  lap("layout");
+}
+
+template <class Body>
+void Runner::for_each_row(int rows, const Body& body) {
+  const int tasks = std::min(ceil_div(rows, kRowsPerTask), 4 * pool_.size());
+  pool_.for_each(tasks, [&](int task, int) {
+    const int end = split_point(rows, tasks, task + 1);
+    for (int row = split_point(rows, tasks, task); row < end; ++row) body(row);
+  });
+}
+
+void Runner::reserve_thread_scratch(size_t bytes) {
+  thread_scratch_bytes_ = std::max(thread_scratch_bytes_, round_up<size_t>(bytes, 4096));
+  thread_scratch_ = thread_memory_.reserve(thread_scratch_bytes_ * pool_.size());
+}
+
+void Runner::run(const EmbedOp& op) {
+  for_each_row(rows_, [&](int row) {
+    kernels_.unpack(model_.matrices_[op.matrix], batch_->tokens[row], buffers_[op.target][row]);
+  });
+  lap("embed");
+}
+
+void Runner::run(const NormOp& op) {
+  for_each_row(rows_, [&](int row) {
+    kernels_.rms_norm(buffers_[op.source][row], op.gain.data(), model_.widths_[op.source],
+                      op.epsilon, buffers_[op.target][row]);
+  });
+  lap("norm");
+}
+
+void Runner::run(const LinearOp& op) {
+  multiply(buffers_[op.source], {.matrix = &model_.matrices_[op.matrix],
+                                 .rows = rows_,
+                                 .bias = op.bias.empty() ? nullptr : op.bias.data(),
+                                 .epilogue = op.epilogue,
+                                 .out = buffers_[op.target]});
+}
+
+void Runner::multiply(Rows in, Product product) {
+  const Matrix& matrix = *product.matrix;
+  const int rows = product.rows, threads = pool_.size(), panels = matrix.panels();
+  std::byte* prepared = prepared_.reserve(kernels_.prepared_bytes(matrix, rows));
+  for_each_row(rows, [&](int row) { kernels_.prepare(matrix, in[row], row, rows, prepared); });
+  lap("prepare");
+
+  product.prepared = prepared;
+  reserve_thread_scratch(sizeof(float) * rows * matrix.panel);
+  const auto multiply_rows = [&](int panel, int first, int end, int thread) {
+    auto* totals = reinterpret_cast<float*>(thread_scratch_ + thread * thread_scratch_bytes_);
+    kernels_.multiply(product, panel, first, end, totals);
+  };
+  if (rows < kRowsPerSlice * threads) {
+    pool_.for_each(panels, [&](int panel, int thread) { multiply_rows(panel, 0, rows, thread); });
+  } else {
+    // Panels that do not divide among the threads are sliced by rows, so that all end together.
+    const int whole = panels / threads, each = whole + panels % threads;
+    pool_.for_each(threads * each, [&](int task, int thread) {
+      const int owner = task / each, index = task % each;
+      if (index < whole) return multiply_rows(owner * whole + index, 0, rows, thread);
+      multiply_rows(threads * whole + index - whole, split_point(rows, threads, owner),
+                    split_point(rows, threads, owner + 1), thread);
+    });
+  }
+  lap("linear", &matrix);
+}
+
+void Runner::run(const AttentionOp& op) {
+  if (!plan_ || plan_->query_heads != op.query_heads) {
+    plan_.emplace(*batch_, cache_, op.query_heads, pool_.size(), partials_);
+  }
+  const AttentionPlan& plan = *plan_;
+  const AttentionLayer layer{.cache = &cache_,
+                             .layer = op.layer,
+                             .query_heads = op.query_heads,
+                             .scale = op.scale,
+                             .rotary_pairs = static_cast<int>(model_.rotaries_[op.rotary].size()),
+                             .rotary = buffers_[model_.widths_.size() + op.rotary],
+                             .qkv = buffers_[op.source],
+                             .out = buffers_[op.target]};
+  reserve_thread_scratch(kernels_.attention_scratch_bytes(cache_, plan.most_queries));
+  const auto run_all = [&](const std::vector<AttentionTask>& tasks, auto kernel) {
+    pool_.for_each(static_cast<int>(tasks.size()), [&](int task, int thread) {
+      kernel(layer, tasks[task], thread_scratch_ + thread * thread_scratch_bytes_);
+    });
+  };
+  run_all(plan.stores, kernels_.store_kv);
+  lap("store kv");
+  run_all(plan.attends, kernels_.attend);
+  run_all(plan.combines, kernels_.combine);
+  lap("attention");
+}
+
+void Runner::run(const SelectOp& op) {
+  rows_ = static_cast<int>(batch_->outputs.size());
+  for (int buffer : op.buffers) {
+    const Rows rows = buffers_[buffer];
+    for (int row = 0; row < rows_; ++row) {
+      const int source = batch_->outputs[row].row;
+      if (source != row) std::copy_n(rows[source], rows.stride, rows[row]);
+    }
+  }
+  lap("select");
+}
+
+void Runner::run(const SampleOp& op) {
+  const Matrix& head = model_.matrices_[op.matrix];
+  logits_ = reserve_rows(logit_memory_, std::min(rows_, kLogitRows), head.outputs);
+  for (int first = 0; first < rows_; first += kLogitRows) {
+    logit_rows_ = std::min(kLogitRows, rows_ - first);
+    multiply(buffers_[op.source].from(first),
+             {.matrix = &head, .rows = logit_rows_, .out = logits_});
+    pool_.for_each(logit_rows_, [&](int row, int thread) {
+      outputs_[first + row] = samplers_[thread].run(logits_[row], batch_->outputs[first + row]);
+    });
+    lap("sample");
+  }
+}
+
+std::vector<float> Runner::last_logits() const {
+  std::vector<float> logits;
+  for (int row = 0; row < logit_rows_; ++row) {
+    logits.insert(logits.end(), logits_[row], logits_[row] + model_.vocabulary_);
+  }
+  return logits;
+}
+
+void Runner::lap(const char* stage, const Matrix* matrix) {
+  if (!profiling_) return;
+  std::string name = stage;
+  if (matrix) {
+    name += " " + std::to_string(matrix->inputs) + "x" +
+            std::to_string(matrix->outputs * (1 + matrix->gated));
+  }
+  const Clock::time_point now = Clock::now();
+  profile_[name] += std::chrono::duration<double>(now - std::exchange(lap_start_, now)).count();
+}
+
+std::map<std::string, double> Runner::take_profile(bool enabled) {
+  profiling_ = enabled;
+  return std::exchange(profile_, {});
+}
+
+}  // namespace headway

@@ -1,0 +1,75 @@
+"""What this process may use of the machine: instruction set, cores and memory."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from headway.backends.cpu import _native
+from headway.core.errors import OptionError
+
+_ROOT = Path("/")
+
+
+def instruction_set() -> str:
+    available = _native.instruction_sets()
+    chosen = os.environ.get("HEADWAY_ISA") or available[0]
+    if chosen not in available:
+        raise OptionError(f"HEADWAY_ISA is {chosen!r}, but this CPU runs {', '.join(available)}")
+    return chosen
+
+
+def default_threads(root: Path = _ROOT) -> int:
+    """One for each physical core, within the container's CPU quota."""
+    cores = _physical_cores(root)
+    for folder in _cgroup_folders(root, "cpu"):
+        quota = _numbers(folder / "cpu.max") or (
+            _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
+        )
+        if len(quota) == 2:
+            # Rounded down: threads beyond the quota get the whole process throttled mid-step.
+            cores = min(cores, max(1, quota[0] // quota[1]))
+    return cores
+
+
+def available_memory(root: Path = _ROOT) -> int:
+    available = int(psutil.virtual_memory().available)
+    resident = psutil.Process().memory_info().rss
+    for folder in _cgroup_folders(root, "memory"):
+        for limit in _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes"):
+            available = min(available, max(0, limit - resident))
+    return available
+
+
+def _physical_cores(root: Path) -> int:
+    if not hasattr(os, "sched_getaffinity"):
+        return psutil.cpu_count(logical=False) or 1
+    cpus = root / "sys/devices/system/cpu"
+    return len(
+        {
+            _read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or cpu
+            for cpu in os.sched_getaffinity(0)
+        }
+    )
+
+
+def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
+    """This process's group and its ancestors, in either version of cgroups."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            path = Path(group.lstrip("/"))
+            for each in (path, *path.parents):
+                yield root / "sys/fs/cgroup" / controllers / each
+
+
+def _numbers(file: Path) -> list[int]:
+    return [int(word) for word in _read(file).split() if word.isdigit()]
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,75 @@
+"""Turns a program and its checkpoint into a native model with packed weights."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import assert_never
+
+import numpy as np
+
+from headway.backends.cpu import _native
+from headway.models import ops
+from headway.models.program import Program
+from headway.weights.checkpoint import Checkpoint
+from headway.weights.precision import Precision, precision_of
+
+
+def lower(
+    program: Program,
+    checkpoint: Checkpoint,
+    precisions: Mapping[ops.Matrix, Precision],
+    instruction_set: str,
+    threads: int,
+    on_packed: Callable[[int], None],
+) -> _native.Model:
+    """`on_packed` is told the number of weights in each piece as it is done."""
+    kv = program.kv
+    model = _native.Model(instruction_set, threads, kv.layers, kv.heads, kv.head_dim)
+
+    @cache
+    def buffer(declared: ops.Buffer) -> int:
+        return model.add_buffer(declared.width)
+
+    @cache
+    def rotary(declared: ops.Rotary) -> int:
+        return model.add_rotary(declared.frequencies)
+
+    @cache
+    def packed(matrix: ops.Matrix) -> int:
+        gated = matrix.role is ops.Role.GATE_UP
+        outputs = matrix.outputs // 2 if gated else matrix.outputs
+        index = model.add_matrix(outputs, matrix.inputs, _native.Format[precisions[matrix]], gated)
+        row = 0
+        for part in matrix.parts:
+            for slab in checkpoint.slabs(part):
+                stored = _native.Format[precision_of(slab.dtype)]
+                model.pack(index, row % outputs, row >= outputs, slab.view(np.uint8), stored)
+                row += len(slab)
+                on_packed(slab.size)
+        return index
+
+    def linear(op: ops.Linear | ops.GatedLinear, epilogue: _native.Epilogue) -> None:
+        bias = checkpoint.floats(*op.matrix.biases).tolist() if op.matrix.biases else []
+        model.linear(buffer(op.source), buffer(op.target), packed(op.matrix), bias, epilogue)
+
+    for op in program.ops:
+        match op:
+            case ops.Embed():
+                model.embed(packed(op.table), buffer(op.target))
+            case ops.RmsNorm():
+                gain = checkpoint.floats(op.gain).tolist()
+                model.norm(buffer(op.source), buffer(op.target), gain, op.epsilon)
+            case ops.Linear():
+                linear(op, _native.Epilogue.add if op.accumulate else _native.Epilogue.store)
+            case ops.GatedLinear():
+                linear(op, _native.Epilogue.silu_gate)
+            case ops.Attention():
+                source, target = buffer(op.source), buffer(op.target)
+                table = rotary(op.rotary)
+                model.attention(source, target, op.kv_layer, op.query_heads, op.scale, table)
+            case ops.SelectRows():
+                model.select([buffer(each) for each in op.buffers])
+            case ops.Sample():
+                model.sample(buffer(op.source), packed(op.head))
+            case _:
+                assert_never(op)
+    return model

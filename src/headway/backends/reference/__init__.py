@@ -1,0 +1,1 @@
+"""The NumPy executor: slow, plain, and the oracle for the others."""

@@ -1,0 +1,1 @@
+"""Pages of KV cache, and the prefix index above them."""

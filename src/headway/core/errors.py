@@ -1,0 +1,64 @@
+"""Errors whose message is meant for a person."""
+
+from enum import StrEnum
+
+
+class HeadwayError(Exception):
+    """Bad input, or a limit that was met. The message names the cause."""
+
+
+class ModelError(HeadwayError):
+    """A checkpoint is missing, damaged or unsupported."""
+
+
+class OptionError(HeadwayError, ValueError):
+    """An option, or a file that an option names, is wrong."""
+
+
+class InvalidRequest(HeadwayError, ValueError):
+    """A request that would fail however often it was sent."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+class ContextOverflow(InvalidRequest):
+    def __init__(self, limit: int, prompt_size: str) -> None:
+        # Clients recognise an overflow by the first sentence.
+        super().__init__(
+            f"This model's maximum context length is {limit} tokens. However, the prompt has "
+            f"{prompt_size}, which leaves no room for a reply. Please shorten it.",
+            code="context_length_exceeded",
+        )
+
+
+class Limit(StrEnum):
+    """The four things that a server can run out of."""
+
+    MEMORY = "memory"
+    SLOTS = "slots"
+    QUEUE = "queue"
+    LATENCY = "latency"
+
+
+class Overloaded(HeadwayError):
+    """A request that may succeed later."""
+
+    def __init__(self, limit: Limit, reason: str, retry_after: float) -> None:
+        super().__init__(f"The {limit} limit binds: {reason}.")
+        self.limit = limit
+        self.retry_after = retry_after
+
+
+class QueueTimeout(Overloaded):
+    """A request waited too long to start."""
+
+
+class RequestTimeout(HeadwayError):
+    """A request ran out of time."""
+
+
+class EngineError(HeadwayError):
+    """The engine is dead or stuck, or the model gave no usable logits."""

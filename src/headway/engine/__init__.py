@@ -1,0 +1,1 @@
+"""The step loop, and the events that it gives off."""

@@ -1,0 +1,55 @@
+"""Checked access to a checkpoint's config.json."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from headway.core.errors import ModelError
+
+
+class Config:
+    """A field that is null counts as absent."""
+
+    def __init__(self, fields: Mapping[str, Any]) -> None:
+        self.fields = {name: value for name, value in fields.items() if value is not None}
+
+    def count(self, name: str, default: int | None = None, most: int = 2**22) -> int:
+        value = self._get(name, default)
+        if type(value) is not int or not 0 < value <= most:
+            raise self._wrong(name, f"a whole number from 1 to {most}")
+        return value
+
+    def number(self, name: str, default: float | None = None) -> float:
+        value = self._get(name, default)
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            raise self._wrong(name, "a positive number")
+        return float(value)
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        value = self._get(name, default)
+        if not isinstance(value, bool):
+            raise self._wrong(name, "true or false")
+        return value
+
+    def text(self, name: str, default: str | None = None) -> str:
+        value = self._get(name, default)
+        if not isinstance(value, str):
+            raise self._wrong(name, "a string")
+        return value
+
+    def section(self, name: str) -> "Config":
+        value = self._get(name, {})
+        if not isinstance(value, dict):
+            raise self._wrong(name, "an object")
+        return Config(value)
+
+    def _get(self, name: str, default: object) -> Any:
+        value = self.fields.get(name, default)
+        if value is None:
+            raise ModelError(f"config.json has no {name}")
+        return value
+
+    def _wrong(self, name: str, wanted: str) -> ModelError:
+        return ModelError(
+            f"config.json: {name} must be {wanted}, not {self.fields.get(name)!r:.60}"
+        )

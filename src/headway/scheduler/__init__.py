@@ -1,0 +1,1 @@
+"""Who runs in each step, and who is refused: plain Python over integers."""

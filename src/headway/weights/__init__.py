@@ -1,0 +1,1 @@
+"""Finding checkpoints, reading them, and choosing each matrix's precision."""
