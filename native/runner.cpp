@@ -207,8 +207,8 @@ void Runner::lap(const char* stage, const Matrix* matrix) {
   if (!profiling_) return;
   std::string name = stage;
   if (matrix) {
-    name += " " + std::to_string(matrix->inputs) + "x" +
-            std::to_string(matrix->outputs * (1 + matrix->gated));
+    name.append(" ").append(std::to_string(matrix->inputs));
+    name.append("x").append(std::to_string(matrix->outputs * (1 + matrix->gated)));
   }
   const Clock::time_point now = Clock::now();
   profile_[name] += std::chrono::duration<double>(now - std::exchange(lap_start_, now)).count();

@@ -4,12 +4,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headway.backends.cpu import _native
+from headway.core.errors import OptionError
 from headway.core.sampling import uniform
 from headway.core.sequence import Sequence
 from headway.core.step import Chunk, Output, StepPlan, StepResult
 from headway.models.state import KvDtype
 
 _MAX_INT32 = 2**31 - 1
+
+
+def check_block_size(block_size: int) -> None:
+    if block_size % _native.TILE_TOKENS:
+        raise OptionError(f"--block-size must be a multiple of {_native.TILE_TOKENS} on a CPU")
 
 
 class CpuExecutor:

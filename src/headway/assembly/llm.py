@@ -1,0 +1,137 @@
+"""Generation from Python, without a server."""
+
+import itertools
+import os
+import threading
+from collections.abc import Mapping
+from collections.abc import Sequence as Many
+from dataclasses import fields
+from numbers import Integral
+from typing import Any
+
+from headway.assembly.load import load_model, progress_bar
+from headway.assembly.model import Terms
+from headway.assembly.options import Options
+from headway.assembly.outputs import RequestOutput, request_output
+from headway.assembly.replies import Replies
+from headway.core.errors import InvalidRequest, OptionError
+from headway.core.sampling import SamplingParams
+from headway.core.sequence import Sequence
+from headway.engine.events import Update
+from headway.text.chat_template import Message
+from headway.text.reply import Piece
+
+Prompt = str | Many[int] | Mapping[str, Any]
+Params = SamplingParams | Many[SamplingParams] | None
+
+
+class LLM:
+    """A model in this process. Its options are `headway serve`'s engine flags, with underscores."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        known = {
+            option.name for option in fields(Options) if option.metadata["group"] != "Admission"
+        }
+        if unknown := options.keys() - known:
+            raise OptionError(
+                f"LLM has no option {min(unknown)}; it takes {', '.join(sorted(known))}"
+            )
+        given = {name: value for name, value in options.items() if value is not None}
+        self._model = load_model(os.fspath(model), Options(**given, max_queue=2**30))
+        self._ids = itertools.count()
+        self._turn = threading.Lock()
+
+    def generate(
+        self,
+        prompts: Prompt | Many[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Completes prompts: text, token ids, or mappings with `prompt` or `prompt_token_ids`.
+
+        `sampling_params` serves every prompt, or is a list with one for each.
+        """
+        listed: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        if listed and isinstance(listed[0], Integral):
+            listed = [listed]
+        return self._complete(
+            [self._encode(prompt) for prompt in listed], sampling_params, use_tqdm
+        )
+
+    def chat(
+        self,
+        messages: Many[Message] | Many[Many[Message]],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        add_generation_prompt: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answers one conversation, or a list of them."""
+        conversations: Any = (
+            [messages] if messages and isinstance(messages[0], Mapping) else messages
+        )
+        render, encode = self._model.template.render, self._model.encode_prompt
+        texts = [
+            render(each, add_generation_prompt, chat_template_kwargs) for each in conversations
+        ]
+        prompts: list[tuple[str | None, list[int]]] = [
+            (text, encode(text, False)) for text in texts
+        ]
+        return self._complete(prompts, sampling_params, use_tqdm)
+
+    def _encode(self, prompt: Any) -> tuple[str | None, list[int]]:
+        if isinstance(prompt, Mapping):
+            prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
+        if isinstance(prompt, str):
+            return prompt, self._model.encode_prompt(prompt)
+        if not hasattr(prompt, "__iter__"):
+            raise InvalidRequest("A prompt must be text or token ids.", "prompt")
+        return None, [int(token) if isinstance(token, Integral) else token for token in prompt]
+
+    def _complete(
+        self, prompts: list[tuple[str | None, list[int]]], params: Params, show_progress: bool
+    ) -> list[RequestOutput]:
+        if params is None:
+            params = SamplingParams(**self._model.defaults.sampling)
+        each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
+        if len(each) != len(prompts):
+            raise InvalidRequest(
+                f"There are {len(prompts)} prompts but {len(each)} sampling params."
+            )
+        ids = [str(next(self._ids)) for _ in prompts]
+        requests = [
+            self._model.sequences(request_id, [tokens], settings, Terms())
+            for request_id, (_, tokens), settings in zip(ids, prompts, each, strict=True)
+        ]
+        replies = Replies(self._model, itertools.chain(*requests))
+        with self._turn:
+            choices = zip(replies.all, self._run(requests, replies, show_progress), strict=True)
+        tokenizer = self._model.tokenizer
+        return [
+            request_output(request_id, text, [next(choices) for _ in request], tokenizer)
+            for request_id, (text, _), request in zip(ids, prompts, requests, strict=True)
+        ]
+
+    def _run(
+        self, requests: list[list[Sequence]], replies: Replies, show_progress: bool
+    ) -> list[list[Piece]]:
+        engine = self._model.engine
+        pieces: list[list[Piece]] = [[] for _ in replies.all]
+        updates: list[Update] = []
+        engine.deliver = updates.extend
+        try:
+            for request in requests:
+                engine.submit(request)
+            with progress_bar(show_progress) as bar:
+                task = bar.add_task("Generating", total=len(pieces))
+                while replies.open:
+                    engine.step()
+                    for index, piece in filter(None, map(replies.take, updates)):
+                        pieces[index].append(piece)
+                    updates.clear()
+                    bar.update(task, completed=len(pieces) - len(replies.open))
+        finally:
+            replies.cancel()
+        return pieces

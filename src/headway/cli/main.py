@@ -1,0 +1,45 @@
+"""The `headway` command."""
+
+import logging
+import os
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from headway.cli.run import run
+from headway.cli.serve import serve
+from headway.core.errors import HeadwayError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(serve)
+app.command()(run)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(version("headway"))
+        raise typer.Exit
+
+
+@app.callback()
+def _headway(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Serve language models to many users at once, on your own machine."""
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    # The tokenizer's own thread pool would only compete with the engine's.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("headway").setLevel(logging.INFO)
+    try:
+        app(prog_name="headway")
+    except HeadwayError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,43 @@
+"""`headway serve`."""
+
+import logging
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from headway.assembly.load import load_model
+from headway.assembly.options import Options
+from headway.cli.flags import ModelArgument, ServedName, engine_flags
+
+logger = logging.getLogger(__name__)
+
+
+@engine_flags()
+def serve(
+    model: ModelArgument,
+    *,
+    options: Options,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    served_model_name: ServedName = None,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="HEADWAY_API_KEY", help="A key that clients must send.")
+    ] = None,
+    api_keys: Annotated[
+        Path | None, typer.Option(help="A YAML file of named keys, with their shares and limits.")
+    ] = None,
+) -> None:
+    """Serve a model over an OpenAI-compatible API."""
+    from headway.server import listener
+    from headway.server.app import create_app
+    from headway.server.keys import Keys
+
+    keys = Keys(api_key, api_keys)
+    with listener.bind(host, port) as socket:
+        if not keys.required and not ip_address(socket.getsockname()[0]).is_loopback:
+            logger.warning("Anyone who can reach %s can use this server; see --api-key.", host)
+        listener.serve(
+            create_app(load_model(model, options), served_model_name or model, keys), socket
+        )

@@ -1,0 +1,41 @@
+"""What the engine tells those who watch it."""
+
+from typing import NamedTuple
+
+from headway.core.errors import Overloaded
+from headway.core.sequence import Finish, Sequence
+from headway.core.step import Output, StepPlan
+from headway.scheduler.cost import Work
+
+
+class Update(NamedTuple):
+    """One sequence's news: prompt tokens that were scored, a new token, its end, or several."""
+
+    sequence: Sequence
+    scored: list[Output]
+    drawn: Output | None
+    finish: Finish | None
+
+
+class Step(NamedTuple):
+    plan: StepPlan
+    work: Work
+    started_at: float
+    ended_at: float
+    predicted: float
+    running: int
+    waiting: int
+    held_pages: int
+
+
+class Observer:
+    """Called with the engine's lock held, so each method must be quick."""
+
+    def on_step(self, step: Step) -> None:
+        """Called before the step's tokens are added to their sequences."""
+
+    def on_finish(self, sequence: Sequence) -> None:
+        pass
+
+    def on_refusal(self, request: list[Sequence], error: Overloaded) -> None:
+        """Called for a request that was never queued."""

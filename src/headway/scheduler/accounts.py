@@ -1,0 +1,102 @@
+"""Counts the tokens that each API key, and each user within a key, has been served."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from headway.core.sequence import Sequence, Tenant
+
+# Idle accounts are remembered for a while, so that pausing does not clear a debt.
+_IDLE_ACCOUNTS = 4096
+
+
+@dataclass(slots=True, eq=False)
+class Account:
+    """Token counts are divided by the share, so equal counts are fair."""
+
+    share: float = 1.0
+    served: float = 0.0
+    promised: float = 0.0
+    """Prompt tokens that have a slot and are not yet computed."""
+    live: int = 0
+    waiting: int = 0
+    clock: float = 0.0
+    """Where a child starts when it joins the queue: time away earns no credit."""
+    live_shares: float = 0.0
+
+    @property
+    def committed(self) -> float:
+        return self.served + self.promised
+
+
+Path = tuple[Account, Account]
+"""A tenant's key account and user account."""
+
+
+class Accounts:
+    def __init__(self) -> None:
+        self._root = Account()
+        self._keys: dict[str, Account] = {}
+        self._paths: dict[Tenant, Path] = {}
+        self._idle: OrderedDict[Tenant, None] = OrderedDict()
+        self._promises: dict[Sequence, int] = {}
+
+    def path(self, tenant: Tenant) -> Path:
+        if tenant not in self._paths:
+            key = self._keys.setdefault(tenant.key, Account(tenant.share))
+            self._paths[tenant] = (key, Account())
+            self._retire(tenant)
+        return self._paths[tenant]
+
+    def arrive(self, sequence: Sequence) -> None:
+        for parent, account in self._links(sequence):
+            if not account.waiting:
+                account.served = max(account.served, parent.clock)
+            if not account.live:
+                parent.live_shares += account.share
+            account.live += 1
+            account.waiting += 1
+        self._idle.pop(sequence.tenant, None)
+
+    def start(self, sequence: Sequence) -> None:
+        self._promises[sequence] = sequence.uncomputed
+        for parent, account in self._links(sequence):
+            parent.clock = max(parent.clock, account.served)
+            account.promised += sequence.uncomputed / account.share
+            account.waiting -= 1
+
+    def charge(self, sequence: Sequence, tokens: int) -> None:
+        key, user = self._paths[sequence.tenant]
+        user.served += tokens
+        key.served += tokens / key.share
+        # The clocks must move, or a stream of new users would starve an old one.
+        key.clock += tokens / key.live_shares
+        self._root.clock += tokens / self._root.live_shares
+        if promise := self._promises[sequence]:
+            self._redeem(sequence, promise if sequence.uncomputed <= 0 else min(promise, tokens))
+
+    def leave(self, sequence: Sequence) -> None:
+        started = sequence in self._promises
+        if started:
+            self._redeem(sequence, self._promises[sequence])
+            del self._promises[sequence]
+        for parent, account in self._links(sequence):
+            account.waiting -= not started
+            account.live -= 1
+            if not account.live:
+                parent.live_shares -= account.share
+        if not self._paths[sequence.tenant][1].live:
+            self._retire(sequence.tenant)
+
+    def _redeem(self, sequence: Sequence, tokens: int) -> None:
+        self._promises[sequence] -= tokens
+        for account in self._paths[sequence.tenant]:
+            account.promised -= tokens / account.share
+
+    def _links(self, sequence: Sequence) -> tuple[Path, Path]:
+        key, user = self.path(sequence.tenant)
+        return (self._root, key), (key, user)
+
+    def _retire(self, tenant: Tenant) -> None:
+        self._idle[tenant] = None
+        if len(self._idle) > _IDLE_ACCOUNTS:
+            del self._paths[self._idle.popitem(last=False)[0]]

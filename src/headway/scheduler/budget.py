@@ -1,0 +1,101 @@
+"""Sizes each step to the inter-token latency budget."""
+
+from bisect import bisect_right
+
+from headway.core.sequence import Sequence
+from headway.core.step import Chunk, StepPlan
+from headway.scheduler.config import SchedulerConfig
+from headway.scheduler.cost import CostModel, Work
+
+DEFAULT_BUDGET = 0.1
+DEFAULT_DECODE_MULTIPLE = 3
+
+# Steps aim below the budget, which must also cover delivery and the prediction's error.
+AIM = 0.85
+
+# Prompts advance by this much even when the streams alone use up the budget.
+MIN_PREFILL = 4
+
+# With no stream to keep waiting, a step need only be short enough to notice arrivals and cancels.
+UNWATCHED_MULTIPLE = 5
+
+
+def decode_work(sequences: list[Sequence]) -> Work:
+    context = sum([len(sequence.tokens) for sequence in sequences])
+    return Work(len(sequences), len(sequences), context)
+
+
+class StepBudget:
+    def __init__(self, config: SchedulerConfig, cost: CostModel) -> None:
+        self._config = config
+        self._cost = cost
+
+    def itl_budget(self, streams: Work) -> float:
+        if self._config.itl_budget is not None:
+            return self._config.itl_budget
+        return max(DEFAULT_BUDGET, DEFAULT_DECODE_MULTIPLE * self._cost.predict(streams))
+
+    def step_seconds(self, streams: Work) -> float:
+        budget = self.itl_budget(streams)
+        return AIM * budget if streams.tokens else UNWATCHED_MULTIPLE * max(budget, DEFAULT_BUDGET)
+
+    def sustains(self, streams: Work) -> bool:
+        """Whether these streams can all decode within the budget, with prompts still advancing."""
+        budget = self._config.itl_budget
+        if budget is None or streams.tokens <= 1:
+            return True
+        return self._cost.predict(streams.plus_chunk(0, MIN_PREFILL, 0)) <= AIM * budget
+
+    def tokens_that_fit(
+        self, work: Work, seconds: float, start: int, most: int, first_output: int
+    ) -> int:
+        """How many tokens from `start` can join `work` within `seconds`."""
+
+        def cost_with(count: int) -> float:
+            end = start + count
+            return self._cost.predict(work.plus_chunk(start, end, max(0, end - first_output)))
+
+        most = min(most, self._config.max_num_batched_tokens - work.tokens)
+        if most <= 0 or cost_with(most) <= seconds:
+            return max(0, most)
+        return bisect_right(range(1, most), seconds, key=cost_with)
+
+    def prompt_chunks(self, streams: Work, prompts: list[Sequence]) -> StepPlan:
+        """Spends what the streams leave on prompts, which are in their order of precedence.
+
+        When the first cannot finish in this step, much shorter ones may use up to half of it.
+        """
+        seconds, work = self.step_seconds(streams), streams
+        room = self._config.max_num_batched_tokens - streams.tokens
+        chunks: StepPlan = []
+
+        def fit(sequence: Sequence, seconds: float, most: int) -> int:
+            most = min(most, sequence.uncomputed)
+            return self.tokens_that_fit(
+                work, seconds, sequence.computed, most, sequence.next_output
+            )
+
+        def add(sequence: Sequence, count: int) -> bool:
+            nonlocal work, room
+            if count:
+                end = sequence.computed + count
+                chunks.append(Chunk(sequence, sequence.computed, end))
+                work = work.plus_chunk(sequence.computed, end, max(0, end - sequence.next_output))
+                room -= count
+            return count == sequence.uncomputed
+
+        first, *rest = prompts
+        short = [sequence for sequence in rest if 2 * sequence.uncomputed < first.uncomputed]
+        if short and fit(first, seconds, room) < first.uncomputed:
+            half_seconds, kept = (seconds + self._cost.predict(streams)) / 2, (room + 1) // 2
+            for rank, sequence in enumerate(sorted(short, key=lambda s: s.uncomputed)):
+                least = 0 if rank else min(MIN_PREFILL, sequence.uncomputed, room - kept)
+                if not add(sequence, max(least, fit(sequence, half_seconds, room - kept))):
+                    break
+            rest = []
+        least = min(MIN_PREFILL, first.uncomputed, room)
+        if add(first, max(least, fit(first, seconds, room))):
+            for sequence in rest:
+                if not add(sequence, fit(sequence, seconds, room)):
+                    break
+        return chunks

@@ -1,0 +1,31 @@
+"""The scheduler's limits. Times are in seconds."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Policy = Literal["fair", "fcfs"]
+Batching = Literal["continuous", "static"]
+KvLayout = Literal["paged", "contiguous"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchedulerConfig:
+    pages: int
+    block_size: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_queue: int
+    queue_timeout: float | None = None
+    request_timeout: float | None = None
+    itl_budget: float | None = None
+    ttft_budget: float | None = None
+    policy: Policy = "fair"
+    batching: Batching = "continuous"
+    kv_layout: KvLayout = "paged"
+    prefix_caching: bool = True
+
+    @property
+    def slots(self) -> int:
+        """Each stream needs a token of every step."""
+        return min(self.max_num_seqs, self.max_num_batched_tokens)

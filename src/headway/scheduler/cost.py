@@ -1,0 +1,112 @@
+"""How long a step takes, from what it holds."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from operator import mul
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from headway.core.step import StepPlan
+
+
+class Work(NamedTuple):
+    tokens: int = 0
+    outputs: int = 0
+    context: int = 0
+    """Cached tokens that are read: once for each chunk."""
+    pairs: int = 0
+    """Query and key pairs, beyond the first query of each chunk."""
+
+    def plus_chunk(self, start: int, end: int, outputs: int) -> "Work":
+        count = end - start
+        return Work(
+            self.tokens + count,
+            self.outputs + outputs,
+            self.context + end,
+            self.pairs + (count - 1) * (start + end) // 2,
+        )
+
+    @staticmethod
+    def of(plan: StepPlan) -> "Work":
+        tokens = outputs = context = pairs = 0
+        for sequence, start, end in plan:
+            tokens += end - start
+            context += end
+            pairs += (end - start - 1) * (start + end) // 2
+            if end > sequence.next_output:
+                outputs += end - sequence.next_output
+        return Work(tokens, outputs, context, pairs)
+
+
+class CostModel(Protocol):
+    def predict(self, work: Work) -> float: ...
+
+    def observe(self, work: Work, seconds: float) -> None: ...
+
+
+# A few tokens ride free on reading the weights; past that knee, arithmetic sets the time.
+_KNEE = 10
+_SAMPLES_PER_SHAPE = 5
+_STEPS_PER_FIT = 64
+_DRIFT_RATE = 0.25
+
+
+def _features(work: Work) -> tuple[int, ...]:
+    return (1, max(0, work.tokens - _KNEE), *work)
+
+
+class FittedCost:
+    """A non-negative linear fit to recent steps of each shape, times the machine's latest drift.
+
+    Keeping samples by shape stops a long run of decode steps from erasing what is known of prompts.
+    """
+
+    def __init__(self, samples: Iterable[tuple[Work, float]]) -> None:
+        self._samples: defaultdict[tuple[int, ...], deque[tuple[Work, float]]] = defaultdict(
+            lambda: deque(maxlen=_SAMPLES_PER_SHAPE)
+        )
+        self._weights = [1.0] * len(_features(Work()))
+        self._steps = 0
+        # Apart, because a neighbour may slow memory and not arithmetic.
+        self._drift = {False: 1.0, True: 1.0}
+        for work, seconds in samples:
+            self._remember(work, seconds)
+        self._fit()
+
+    def predict(self, work: Work) -> float:
+        return self._fitted(work) * self._drift[work.tokens > _KNEE]
+
+    def observe(self, work: Work, seconds: float) -> None:
+        # Clipped, so that one pause of the whole process is not taken for a slow machine.
+        surprise = min(max(seconds / self.predict(work), 0.5), 2.0)
+        self._drift[work.tokens > _KNEE] *= surprise**_DRIFT_RATE
+        self._remember(work, seconds)
+        self._steps += 1
+        if self._steps % _STEPS_PER_FIT == 0:
+            before = self._fitted(work)
+            self._fit()
+            self._drift[work.tokens > _KNEE] *= before / self._fitted(work)
+
+    def _fitted(self, work: Work) -> float:
+        return max(1e-9, float(sum(map(mul, self._weights, _features(work)))))
+
+    def _remember(self, work: Work, seconds: float) -> None:
+        shape = tuple(count.bit_length() for count in (work.tokens, work.context // 512))
+        self._samples[shape].append((work, max(seconds, 1e-9)))
+
+    def _fit(self) -> None:
+        typical = [
+            sorted(samples, key=lambda s: s[1] / self._fitted(s[0]))[(len(samples) - 1) // 2]
+            for samples in self._samples.values()
+        ]
+        # Dividing each row by its time makes the error relative.
+        rows = np.array([[f / seconds for f in _features(work)] for work, seconds in typical])
+        scale = np.maximum(rows.max(axis=0), 1e-30)
+        used = np.ones(len(scale), dtype=bool)
+        while True:
+            weights = np.linalg.lstsq(rows * used / scale, np.ones(len(rows)))[0] * used
+            if weights.min() >= 0:
+                break
+            used[weights.argmin()] = False
+        self._weights = (weights / scale).tolist()

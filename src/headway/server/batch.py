@@ -1,0 +1,79 @@
+"""Answers a file of requests in OpenAI's batch format, without HTTP."""
+
+import asyncio
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import closing
+
+from headway.assembly.model import Model
+from headway.core.errors import HeadwayError, InvalidRequest
+from headway.server.app import EXCHANGES
+from headway.server.bodies import parse_json
+from headway.server.errors import describe
+from headway.server.exchange import Json
+from headway.server.gateway import Gateway
+from headway.server.keys import Caller
+
+
+async def answer_lines(
+    model: Model, name: str, lines: Iterable[tuple[int, bytes]], write: Callable[[Json], None]
+) -> None:
+    """Writes a row for each numbered line, in order. If interrupted, it writes those it has."""
+    in_flight = asyncio.Semaphore(2 * model.engine.scheduler.config.slots)
+    rows: deque[asyncio.Task[Json]] = deque()
+
+    with closing(Gateway(model)) as gateway:
+        try:
+            for number, line in lines:
+                await in_flight.acquire()
+                rows.append(asyncio.create_task(_answer(model, name, gateway, number, line)))
+                rows[-1].add_done_callback(lambda _: in_flight.release())
+                while rows and rows[0].done():
+                    write(rows.popleft().result())
+            while rows:
+                await asyncio.wait([rows[0]])
+                write(rows.popleft().result())
+        except asyncio.CancelledError:
+            for row in rows:
+                if row.done():
+                    write(row.result())
+            raise
+
+
+async def _answer(model: Model, name: str, gateway: Gateway, number: int, line: bytes) -> Json:
+    row: Json = {
+        "id": f"batch_req_{uuid.uuid4().hex}",
+        "custom_id": None,
+        "response": None,
+        "error": None,
+    }
+    try:
+        request = _parse(line)
+        row["custom_id"] = request.get("custom_id")
+        url = request.get("url")
+        if not isinstance(url, str) or url not in EXCHANGES:
+            raise InvalidRequest(f"url must be one of {', '.join(EXCHANGES)}.", "url")
+        if str(request.get("method") or "POST").upper() != "POST":
+            raise InvalidRequest("method must be POST.", "method")
+        exchange = EXCHANGES[url](model, name, request.get("body"))
+        await exchange.prepare(Caller())
+        body = await exchange.answer(gateway)
+        row["response"] = {"status_code": 200, "request_id": exchange.id, "body": body}
+    except HeadwayError as error:
+        problem = describe(error)[1]["error"]
+        row["error"] = {
+            "code": problem["code"] or problem["type"],
+            "message": f"Line {number}: {error}",
+        }
+    return row
+
+
+def _parse(line: bytes) -> Json:
+    try:
+        request = parse_json(line.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise InvalidRequest("The line is not UTF-8 text; save the file as UTF-8.") from error
+    if not isinstance(request, dict):
+        raise InvalidRequest("Each line must be a JSON object with a url and a body.")
+    return request

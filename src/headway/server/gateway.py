@@ -1,0 +1,80 @@
+"""The bridge between the event loop and the engine's thread."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from headway.assembly.model import Model
+from headway.assembly.replies import Replies
+from headway.core.sequence import Sequence
+from headway.engine.events import Update
+from headway.engine.thread import EngineThread
+
+_WATCHDOG_SECONDS = 1.0
+
+
+class Generation:
+    """A request in flight. Updates wait here, so a slow client never holds up the engine."""
+
+    def __init__(self, replies: Replies) -> None:
+        self.replies = replies
+        self._inbox: list[Update] = []
+        self._waiter: asyncio.Future[None] | None = None
+
+    def put(self, update: Update) -> None:
+        self._inbox.append(update)
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    async def updates(self) -> list[Update]:
+        if not self._inbox:
+            self._waiter = asyncio.Future()
+            await self._waiter
+        updates, self._inbox = self._inbox, []
+        return updates
+
+
+class Gateway:
+    """Made, used and closed on the event loop."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._loop = asyncio.get_running_loop()
+        self._generations: dict[Sequence, Generation] = {}
+        self._watchdog: asyncio.TimerHandle | None = None
+        model.engine.deliver = self._hand_over
+        self._thread = EngineThread(model.engine)
+
+    def close(self) -> None:
+        self._thread.stop()
+
+    @contextmanager
+    def generate(self, sequences: list[Sequence]) -> Iterator[Generation]:
+        """Leaving the block cancels whatever has not finished."""
+        generation = Generation(Replies(self._model, sequences))
+        self._model.engine.submit(sequences)
+        self._thread.wake()
+        self._generations.update(dict.fromkeys(sequences, generation))
+        if not self._watchdog:
+            self._watch()
+        try:
+            yield generation
+        finally:
+            generation.replies.cancel()
+            for sequence in sequences:
+                del self._generations[sequence]
+
+    def _hand_over(self, updates: list[Update]) -> None:
+        if updates:
+            with suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(self._dispatch, updates)
+
+    def _dispatch(self, updates: list[Update]) -> None:
+        for update in updates:
+            if generation := self._generations.get(update.sequence):
+                generation.put(update)
+
+    def _watch(self) -> None:
+        self._thread.check_progress()
+        busy = self._generations or self._model.engine.current_step
+        self._watchdog = self._loop.call_later(_WATCHDOG_SECONDS, self._watch) if busy else None

@@ -1,0 +1,57 @@
+"""What a request must pass before any work is done for it: its key, and its body's size."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from headway.core.errors import HeadwayError
+from headway.server.bodies import parse_json
+from headway.server.errors import HttpError
+from headway.server.keys import Keys
+
+MAX_BODY_BYTES = 4 * 2**20
+BODY_SECONDS = 60
+OPEN_PATHS = {"/health"}
+
+
+class KeyGuard:
+    """Stands before the router, so that no route can be added unguarded by mistake."""
+
+    def __init__(
+        self, app: ASGIApp, keys: Keys, refuse: Callable[[HeadwayError], Response]
+    ) -> None:
+        self._app = app
+        self._keys = keys
+        self._refuse = refuse
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and scope["path"] not in OPEN_PATHS:
+            scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+            scope["caller"] = self._keys.caller(key.strip() if scheme.lower() == b"bearer" else b"")
+            if scope["caller"] is None:
+                message = "A valid API key is needed, as `Authorization: Bearer KEY`."
+                await self._refuse(HttpError(401, "invalid_api_key", message))(scope, receive, send)
+                return
+        await self._app(scope, receive, send)
+
+
+async def read_json(request: Request) -> Any:
+    too_large = HttpError(
+        413, "body_too_large", f"A request's body may be at most {MAX_BODY_BYTES // 2**20} MiB."
+    )
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for part in request.stream():
+                body += part
+                if len(body) > MAX_BODY_BYTES:
+                    raise too_large
+    except (TimeoutError, ClientDisconnect) as error:
+        raise HttpError(408, "body_incomplete", "The request's body did not arrive.") from error
+    return parse_json(bytes(body))

@@ -1,0 +1,194 @@
+"""Prometheus metrics, under vLLM's names wherever the meaning is the same."""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
+
+from headway.assembly.model import Model
+from headway.core.errors import Limit, Overloaded
+from headway.core.sequence import Finish, Sequence, Tenant
+from headway.engine.events import Observer, Step
+
+MAX_USER_LABELS = 64
+
+_GAP_BUCKETS = (0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 1, 2.5, 10)
+_WAIT_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+_BUSY_WINDOW = 10.0
+_REASONS = {
+    Finish.STOP: "stop",
+    Finish.LENGTH: "length",
+    Finish.CANCELLED: "abort",
+    Finish.ERROR: "error",
+}
+
+
+class Metrics(Observer):
+    def __init__(self, model: Model, name: str) -> None:
+        self._name = name
+        self._engine = model.engine
+        self._registry = CollectorRegistry()
+        ProcessCollector(registry=self._registry)
+        self._recent_steps: deque[tuple[float, float]] = deque()
+        self._tenants: dict[Tenant, Counter] = {}
+        self._preemptions_seen = 0
+        self._add_gauges(model)
+
+        self._prompt_tokens = self._counter(
+            "vllm:prompt_tokens", "Prompt tokens of requests that began to reply."
+        )
+        self._reply_tokens = self._counter("vllm:generation_tokens", "Tokens generated.")
+        self._preemptions = self._counter("vllm:num_preemptions", "Requests preempted.")
+        self._queries = self._counter("vllm:prefix_cache_queries", "Prompt tokens looked up.")
+        self._hits = self._counter("vllm:prefix_cache_hits", "Prompt tokens found cached.")
+        self._busy = self._counter("headway:executor_busy_seconds", "Time spent running steps.")
+        self._steps = self._counter("headway:steps", "Steps run.")
+        self._finished = self._family("vllm:request_success", "Requests ended.", "finished_reason")
+        self._refusals = self._family("headway:refusals", "Requests refused or timed out.", "cause")
+        self._served = self._family("headway:tenant_tokens", "Tokens computed.", "key", "user")
+        for reason in _REASONS.values():
+            self._finished.labels(name, reason)
+        for limit in Limit:
+            self._refusals.labels(name, limit)
+
+        self._queue_time = self._histogram("request_queue_time", "From arrival to first step.")
+        self._first_token = self._histogram("time_to_first_token", "From arrival to first token.")
+        self._whole = self._histogram("e2e_request_latency", "From arrival to last token.")
+        self._gaps = self._histogram(
+            "inter_token_latency", "Between a reply's tokens.", _GAP_BUCKETS
+        )
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def count_refusal(self, cause: str) -> None:
+        self._refusals.labels(self._name, cause).inc()
+
+    def on_refusal(self, request: list[Sequence], error: Overloaded) -> None:
+        self.count_refusal(error.limit)
+
+    def on_step(self, step: Step) -> None:
+        now, drawn = step.ended_at, 0
+        served: dict[Tenant, int] = {}
+        for sequence, start, end in step.plan:
+            served[sequence.tenant] = served.get(sequence.tenant, 0) + end - start
+            if end < len(sequence.tokens):
+                continue
+            drawn += end < sequence.max_length
+            if sequence.last_token_at is None:
+                self._observe_first_token(sequence, now)
+            else:
+                self._gaps.observe(now - sequence.last_token_at)
+        for tenant, tokens in served.items():
+            self._tenant_counter(tenant).inc(tokens)
+        self._reply_tokens.inc(drawn)
+        self._steps.inc()
+        self._busy.inc(now - step.started_at)
+        if new := self._engine.scheduler.preemptions - self._preemptions_seen:
+            self._preemptions.inc(new)
+            self._preemptions_seen += new
+        self._recent_steps.append((step.started_at, now))
+        while self._recent_steps[0][1] < now - _BUSY_WINDOW:
+            self._recent_steps.popleft()
+
+    def on_finish(self, sequence: Sequence) -> None:
+        if sequence.finish not in _REASONS:
+            error = sequence.error
+            self.count_refusal(error.limit if isinstance(error, Overloaded) else "timeout")
+            return
+        self._finished.labels(self._name, _REASONS[sequence.finish]).inc()
+        if sequence.finish in (Finish.STOP, Finish.LENGTH) and sequence.finished_at is not None:
+            self._whole.observe(sequence.finished_at - sequence.arrived_at)
+
+    def _observe_first_token(self, sequence: Sequence, now: float) -> None:
+        self._queue_time.observe((sequence.started_at or now) - sequence.arrived_at)
+        self._first_token.observe(now - sequence.arrived_at)
+        self._prompt_tokens.inc(sequence.prompt_length)
+        if self._engine.scheduler.cache.prefix_caching:
+            self._queries.inc(sequence.prompt_length)
+            self._hits.inc(sequence.cached_tokens)
+
+    def _tenant_counter(self, tenant: Tenant) -> Counter:
+        if tenant not in self._tenants:
+            if tenant.user and len(self._tenants) >= MAX_USER_LABELS:
+                return self._served.labels(self._name, tenant.key, "(other)")
+            self._tenants[tenant] = self._served.labels(self._name, tenant.key, tenant.user)
+        return self._tenants[tenant]
+
+    def _busy_ratio(self) -> float:
+        now, current = self._engine.clock(), self._engine.current_step
+        spans = [*self._recent_steps.copy(), *([(current[0], now)] if current else [])]
+        busy = sum(max(0.0, end - max(start, now - _BUSY_WINDOW)) for start, end in spans)
+        return min(1.0, busy / _BUSY_WINDOW)
+
+    def _add_gauges(self, model: Model) -> None:
+        scheduler = model.engine.scheduler
+        pool, config = scheduler.cache.pool, scheduler.config
+        page_bytes = config.block_size * model.program.kv.bytes_per_token(model.kv_dtype)
+        readings: list[tuple[str, str, Callable[[], float]]] = [
+            ("vllm:num_requests_running", "Requests in a slot.", lambda: len(scheduler.running)),
+            (
+                "vllm:num_requests_waiting",
+                "Requests queued or preempted.",
+                lambda: len(scheduler.waiting) + len(scheduler.preempted),
+            ),
+            (
+                "vllm:kv_cache_usage_perc",
+                "Share of pages held, 0 to 1.",
+                lambda: pool.held / pool.size,
+            ),
+            (
+                "headway:kv_cache_resident_bytes",
+                "Pages ever used.",
+                lambda: pool.touched * page_bytes,
+            ),
+            ("headway:weight_bytes", "Packed weights.", lambda: model.weight_bytes),
+            ("headway:executor_busy_ratio", "Share of the last 10 s in steps.", self._busy_ratio),
+        ]
+        for name, text, read in readings:
+            self._gauge(name, text).set_function(read)
+        binding = Gauge(
+            "headway:limit_binding",
+            "1 if this keeps requests waiting.",
+            ["model_name", "limit"],
+            registry=self._registry,
+        )
+        for limit in (Limit.MEMORY, Limit.SLOTS, Limit.LATENCY):
+            binding.labels(self._name, limit).set_function(partial(self._binds, limit))
+        self._gauge(
+            "vllm:cache_config_info",
+            "The cache's settings, as labels.",
+            block_size=config.block_size,
+            num_gpu_blocks=config.pages,
+            cache_dtype=model.kv_dtype,
+            enable_prefix_caching=scheduler.cache.prefix_caching,
+        ).set(1)
+
+    def _binds(self, limit: Limit) -> float:
+        return self._engine.scheduler.binding is limit
+
+    def _gauge(self, name: str, text: str, **labels: object) -> Gauge:
+        family = Gauge(name, text, ["model_name", *labels], registry=self._registry)
+        return family.labels(self._name, *labels.values())
+
+    def _family(self, name: str, text: str, *labels: str) -> Counter:
+        return Counter(name, text, ["model_name", *labels], registry=self._registry)
+
+    def _counter(self, name: str, text: str) -> Counter:
+        return self._family(name, text).labels(self._name)
+
+    def _histogram(
+        self, name: str, text: str, buckets: tuple[float, ...] = _WAIT_BUCKETS
+    ) -> Histogram:
+        family = Histogram(
+            f"vllm:{name}_seconds", text, ["model_name"], buckets=buckets, registry=self._registry
+        )
+        return family.labels(self._name)

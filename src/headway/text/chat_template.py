@@ -1,0 +1,139 @@
+"""Renders conversations with a checkpoint's Jinja template, in a sandbox."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from headway.core.errors import InvalidRequest, ModelError, OptionError
+from headway.core.files import read_text
+from headway.text.tokenizer import Tokenizer
+
+Message = Mapping[str, Any]
+
+MAX_MESSAGES = 4096
+
+
+class _GenerationBlocks(Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _reject(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: object, **options: Any) -> str:
+    return json.dumps(value, **{"ensure_ascii": False, **options})
+
+
+def _find_source(folder: Path, tokenizer: Tokenizer, override: str | None) -> str | None:
+    if override is not None:
+        inline = "{{" in override or "{%" in override
+        return override if inline else read_text(Path(override), OptionError)
+    if (file := folder / "chat_template.jinja").exists():
+        return read_text(file, ModelError)
+    source = tokenizer.settings.get("chat_template")
+    if isinstance(source, list):
+        named = {
+            entry.get("name"): entry.get("template") for entry in source if isinstance(entry, dict)
+        }
+        source = named.get("default")
+    return source if isinstance(source, str) else None
+
+
+class ChatTemplate:
+    def __init__(self, folder: Path, tokenizer: Tokenizer, override: str | None = None) -> None:
+        """`override` is a template's text or its file."""
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=["jinja2.ext.loopcontrols", _GenerationBlocks],
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(
+            tokenizer.special_tokens,
+            raise_exception=_reject,
+            strftime_now=lambda pattern: datetime.now().strftime(pattern),
+            tools=None,
+            documents=None,
+        )
+        source = _find_source(folder, tokenizer, override)
+        try:
+            self._template = None if source is None else environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise ModelError(
+                f"the chat template is wrong at line {error.lineno}: {error}"
+            ) from error
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        add_generation_prompt: bool = True,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        if self._template is None:
+            raise InvalidRequest(
+                "This model has no chat template. Use completions, or supply --chat-template.",
+                "messages",
+            )
+        if not 0 < len(messages) <= MAX_MESSAGES:
+            raise InvalidRequest(
+                f"messages must have from 1 to {MAX_MESSAGES} entries.", "messages"
+            )
+        plain = [_plain_message(message) for message in messages]
+        try:
+            return self._template.render(
+                variables or {}, messages=plain, add_generation_prompt=add_generation_prompt
+            )
+        except Exception as error:  # A template can raise whatever its expressions can.
+            raise InvalidRequest(f"The chat template failed: {error}", "messages") from error
+
+
+def _plain_message(message: Message) -> dict[str, Any]:
+    """A message as templates expect it: text content, and tool arguments as objects."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise InvalidRequest("Each message must be an object with a role.", "messages")
+    plain = {name: value for name, value in message.items() if value is not None}
+    if plain["role"] == "developer":
+        plain["role"] = "system"
+    if "content" not in plain and plain["role"] != "assistant":
+        raise InvalidRequest(f"A {plain['role']} message must have content.", "messages")
+    plain["content"] = _text_of(plain.get("content", ""))
+    if calls := plain.pop("tool_calls", None):
+        plain["tool_calls"] = [_plain_call(call) for call in calls]
+    return plain
+
+
+def _text_of(content: object) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
+        raise InvalidRequest("A message's content must be text or a list of parts.", "messages")
+    for part in content:
+        if part.get("type") != "text":
+            raise InvalidRequest(
+                f"Content of type {part.get('type')!r:.40} is not supported; send text.", "messages"
+            )
+        if not isinstance(part.get("text"), str):
+            raise InvalidRequest("A text part must have a text field.", "messages")
+    return "".join(part["text"] for part in content)
+
+
+def _plain_call(call: Mapping[str, Any]) -> Mapping[str, Any]:
+    try:
+        arguments = json.loads(call["function"]["arguments"])
+    except (KeyError, TypeError, ValueError, RecursionError):
+        return call
+    return {**call, "function": {**call["function"], "arguments": arguments}}

@@ -1,0 +1,110 @@
+"""A checkpoint's tokenizer, with the bytes that each token stands for."""
+
+import json
+import re
+from collections.abc import Callable
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from headway.core.errors import ModelError
+from headway.core.files import read_json_object, read_text
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# Byte-level vocabularies write visible bytes as themselves, and the rest as U+0100 onwards.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_HIDDEN = sorted(set(range(256)) - set(_VISIBLE))
+_BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(0x100 + i): b for i, b in enumerate(_HIDDEN)}
+
+
+def _byte_level(piece: str) -> bytes:
+    return b"".join(bytes([_BYTE_OF[c]]) if c in _BYTE_OF else c.encode() for c in piece)
+
+
+def _sentence_piece(piece: str) -> bytes:
+    byte = _BYTE_TOKEN.fullmatch(piece)
+    return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        source = read_text(path, ModelError)
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(source)
+        except Exception as error:  # The library raises nothing narrower.
+            raise ModelError(f"{path} is damaged: {error}") from error
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._spell = self._speller(path)
+        self._added = self._tokenizer.get_added_tokens_decoder()
+        self.special_ids = frozenset(i for i, token in self._added.items() if token.special)
+        self.token_bytes = cache(self._token_bytes)
+
+        self.settings: dict[str, Any] = {}
+        for name in ("special_tokens_map.json", "tokenizer_config.json"):
+            if (folder / name).exists():
+                fields = read_json_object(folder / name, ModelError)
+                self.settings |= {key: value for key, value in fields.items() if value is not None}
+        named = {
+            name: value.get("content") if isinstance(value, dict) else value
+            for name, value in self.settings.items()
+            if name.endswith("_token")
+        }
+        self.special_tokens = {name: text for name, text in named.items() if isinstance(text, str)}
+
+    def special_id(self, name: str) -> int | None:
+        text = self.special_tokens.get(name)
+        return None if text is None else self._tokenizer.token_to_id(text)
+
+    @cached_property
+    def longest_token(self) -> int:
+        """No token covers more characters than this."""
+        return max(map(len, self._tokenizer.get_vocab()))
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # The batch call is the one that releases the GIL.
+        (encoding,) = self._tokenizer.encode_batch_fast(
+            [text], add_special_tokens=add_special_tokens
+        )
+        ids: list[int] = encoding.ids
+        bos = self.special_id("bos_token")
+        if add_special_tokens and ids[:2] == [bos, bos]:
+            # The text already began with BOS, as one rendered from a chat template does.
+            (bare,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
+            return ids[1:] if len(bare.ids) < len(ids) else ids
+        return ids
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+
+    def token_label(self, token: int) -> str:
+        """A token's text, or OpenAI's spelling of bytes that are not whole characters."""
+        raw = self.token_bytes(token)
+        try:
+            return raw.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+    def _token_bytes(self, token: int) -> bytes:
+        # A model's vocabulary may be padded beyond its tokenizer's.
+        piece: str = self._tokenizer.id_to_token(token) or ""
+        if token in self._added and self._spell is _byte_level:
+            return piece.encode()
+        return self._spell(piece)
+
+    def _speller(self, path: Path) -> Callable[[str], bytes]:
+        decoder = self._tokenizer.decoder
+        described = json.loads(decoder.__getstate__()) if decoder else {"type": "none"}
+        kinds = {step["type"] for step in described.get("decoders", [described])}
+        if "ByteLevel" in kinds:
+            return _byte_level
+        if kinds & {"ByteFallback", "Metaspace", "Replace"}:
+            return _sentence_piece
+        raise ModelError(
+            f"{path}: the decoder {', '.join(sorted(kinds))} is not supported; Headway reads "
+            "byte-level and SentencePiece vocabularies"
+        )
