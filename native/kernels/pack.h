@@ -6,6 +6,8 @@
 namespace headway {
 namespace {
 
+constexpr uint16_t kBf16NaN = 0x7fc0;
+
 void widen(const void* source, Format format, int count, float* out) {
   if (format == Format::f32) {
     std::memcpy(out, source, count * sizeof(float));
@@ -115,6 +117,12 @@ void pack_as(const Matrix& matrix, int column, float* row) {
       for (int i = 0; i < target.count; ++i) store(encoded + 2 * i, to_f16(weights[i]));
     } else {
       std::memcpy(encoded, weights, target.count * sizeof(float));
+    }
+    if constexpr (kIsInteger<Dot>) {
+      // Integers would hide a damaged weight. Rotation has spread it over its whole run.
+      for (int i = 0; i < target.count; i += kRotation) {
+        if (!std::isfinite(weights[i])) store(target.scale(), kBf16NaN);
+      }
     }
     for (int step = 0; step < target.steps; ++step) {
       std::memcpy(target.step(step), encoded + step * Dot::kLaneBytes, Dot::kLaneBytes);

@@ -74,6 +74,7 @@ class Options:
         "paged", "Baselines", "contiguous reserves the full context for each request."
     )
     enable_prefix_caching: bool = _option(True, "Baselines", "Reuse the pages of shared prefixes.")
+    enforce_eager: bool = _option(False, "Baselines", "No CUDA graphs. A CPU never uses them.")
 
     trace: Path | None = _option(
         None, "Records", "Append each request's timeline and each step to this JSON Lines file."

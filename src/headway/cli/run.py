@@ -13,6 +13,7 @@ from headway.assembly.load import load_model, progress_bar
 from headway.assembly.options import Options
 from headway.cli.flags import ModelArgument, ServedName, engine_flags
 from headway.core.errors import OptionError
+from headway.core.files import read_text
 
 logger = logging.getLogger(__name__)
 
@@ -29,12 +30,9 @@ def run(
     """Answer a JSON Lines file of requests in OpenAI's batch format."""
     from headway.server.batch import answer_lines
 
-    try:
-        lines = [
-            (n, line) for n, line in enumerate(source.read_bytes().splitlines(), 1) if line.strip()
-        ]
-    except OSError as error:
-        raise OptionError(f"cannot read {source}: {error.strerror}") from error
+    # Only a line feed ends a line: JSON strings may hold Unicode's other separators.
+    numbered = enumerate(read_text(source, OptionError).split("\n"), 1)
+    lines = [(number, line) for number, line in numbered if line.strip()]
     if not lines:
         raise OptionError(f"{source} holds no requests")
     if target.exists() and target.samefile(source):

@@ -13,9 +13,8 @@ STUCK_MULTIPLE = 20
 
 
 class EngineThread:
-    def __init__(self, engine: Engine, stuck_seconds: float = STUCK_SECONDS) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._stuck_seconds = stuck_seconds
         self._wake = threading.Event()
         self._stopping = False
         self._suspect: tuple[float, float] | None = None
@@ -29,7 +28,7 @@ class EngineThread:
         self._stopping = True
         self._wake.set()
         if not self._engine.failure:
-            self._thread.join(self._stuck_seconds)
+            self._thread.join(STUCK_SECONDS)
 
     def check_progress(self) -> None:
         """Fails the engine if one step is overdue at two checks in a row.
@@ -41,7 +40,7 @@ class EngineThread:
             return
         started, predicted = step
         elapsed = engine.clock() - started
-        if elapsed < max(self._stuck_seconds, STUCK_MULTIPLE * predicted):
+        if elapsed < max(STUCK_SECONDS, STUCK_MULTIPLE * predicted):
             return
         if step is self._suspect:
             logger.error("The engine is stuck: a step has run for %.0f s", elapsed)

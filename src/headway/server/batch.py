@@ -17,7 +17,7 @@ from headway.server.keys import Caller
 
 
 async def answer_lines(
-    model: Model, name: str, lines: Iterable[tuple[int, bytes]], write: Callable[[Json], None]
+    model: Model, name: str, lines: Iterable[tuple[int, str]], write: Callable[[Json], None]
 ) -> None:
     """Writes a row for each numbered line, in order. If interrupted, it writes those it has."""
     in_flight = asyncio.Semaphore(2 * model.engine.scheduler.config.slots)
@@ -41,7 +41,7 @@ async def answer_lines(
             raise
 
 
-async def _answer(model: Model, name: str, gateway: Gateway, number: int, line: bytes) -> Json:
+async def _answer(model: Model, name: str, gateway: Gateway, number: int, line: str) -> Json:
     row: Json = {
         "id": f"batch_req_{uuid.uuid4().hex}",
         "custom_id": None,
@@ -69,11 +69,8 @@ async def _answer(model: Model, name: str, gateway: Gateway, number: int, line: 
     return row
 
 
-def _parse(line: bytes) -> Json:
-    try:
-        request = parse_json(line.decode("utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise InvalidRequest("The line is not UTF-8 text; save the file as UTF-8.") from error
+def _parse(line: str) -> Json:
+    request = parse_json(line)
     if not isinstance(request, dict):
         raise InvalidRequest("Each line must be a JSON object with a url and a body.")
     return request

@@ -1,0 +1,110 @@
+// Replays calls that tests/native recorded, and prints each output's token and logprob. This runs
+// the kernels where Python cannot: under sanitizers, and on an emulated CPU.
+//
+//   replay                        lists the instruction sets
+//   replay SET THREADS < script
+#include <cstdio>
+#include <functional>
+#include <iostream>
+#include <tuple>
+
+#include "runner.h"
+
+using namespace headway;
+
+namespace {
+
+// Stands for the next value of the script, whichever type is wanted.
+template <class T>
+struct Next {
+  static T read() {
+    std::conditional_t<std::is_enum_v<T>, int, T> value;
+    require(static_cast<bool>(std::cin >> value), "the script is cut short");
+    return static_cast<T>(value);
+  }
+};
+
+template <class T>
+T next() {
+  return Next<std::decay_t<T>>::read();
+}
+
+template <class T>
+struct Next<std::vector<T>> {
+  static std::vector<T> read() {
+    std::vector<T> items;
+    for (int left = next<int>(); left > 0; --left) items.push_back(next<T>());
+    return items;
+  }
+};
+
+template <>
+struct Next<std::pair<int, float>> {
+  static std::pair<int, float> read() {
+    next<int>();  // The length that every sequence starts with.
+    return {next<int>(), next<float>()};
+  }
+};
+
+using Ids = std::vector<int>;
+
+std::optional<Draw> next_draw() {
+  if (!next<bool>()) return {};
+  return Draw{{next<float>(), next<int>(), next<float>(), next<float>(), next<float>(),
+               next<float>(), next<float>(), next<std::vector<std::pair<int, float>>>()},
+              next<double>(),
+              next<Ids>(),
+              next<Ids>(),
+              next<int>()};
+}
+
+template <>
+struct Next<Chunk> {
+  static Chunk read() {
+    return {next<Ids>(), next<int>(), next<Ids>(), next<Ids>(), next_draw(), next<int>()};
+  }
+};
+
+template <class Result, class... Arguments>
+std::function<void(Model&)> builder(Result (Model::*method)(Arguments...)) {
+  return [method](Model& model) {
+    // Braces fix the order in which the arguments are read.
+    std::apply(method, std::tuple<Model&, std::decay_t<Arguments>...>{
+                           model, next<std::decay_t<Arguments>>()...});
+  };
+}
+
+void pack(Model& model) {
+  const auto [matrix, first, up_half] = std::tuple{next<int>(), next<int>(), next<bool>()};
+  const int rows = next<int>();
+  const Ids numbers = next<Ids>();
+  const std::vector<uint8_t> bytes(numbers.begin(), numbers.end());
+  const auto format = next<Format>();
+  const int inputs = static_cast<int>(bytes.size()) / rows * 8 / bits_of(format);
+  model.pack(matrix, first, up_half, bytes.data(), format, rows, inputs);
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  if (count < 3) {
+    for (const std::string& name : instruction_sets()) std::puts(name.c_str());
+    return 0;
+  }
+  std::ios::sync_with_stdio(false);
+  const std::map<std::string, std::function<void(Model&)>> builders = {
+      {"add_buffer", builder(&Model::add_buffer)}, {"add_matrix", builder(&Model::add_matrix)},
+      {"add_rotary", builder(&Model::add_rotary)}, {"pack", pack},
+      {"embed", builder(&Model::embed)},           {"norm", builder(&Model::norm)},
+      {"linear", builder(&Model::linear)},         {"attention", builder(&Model::attention)},
+      {"select", builder(&Model::select)},         {"sample", builder(&Model::sample)},
+  };
+  Model model{arguments[1], std::stoi(arguments[2]), next<int>(), next<int>(), next<int>()};
+  for (std::string call; (call = next<std::string>()) != "runner";) builders.at(call)(model);
+  Runner runner{model, next<int>(), next<int>(), next<bool>()};
+  for (std::string call; std::cin >> call;) {
+    for (const Output& output : runner.step(next<std::vector<Chunk>>())) {
+      std::printf("%d %.9g\n", output.token, output.logprob);
+    }
+  }
+}

@@ -1,0 +1,43 @@
+import os
+import shutil
+from contextlib import ExitStack
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+import pytest
+from hypothesis import settings
+
+from tests.support.checkpoints import SMOL, write_checkpoint
+from tests.support.servers import thread_server
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def tiny_copy(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def server(tiny):
+    """For tests that leave the engine as they found it."""
+    with thread_server(tiny) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def smol_server():
+    with thread_server(SMOL, kv_cache_size="256MiB") as running:
+        yield running
+
+
+@pytest.fixture
+def serve(tiny):
+    with ExitStack() as stack:
+        yield lambda model=tiny, **options: stack.enter_context(thread_server(model, **options))

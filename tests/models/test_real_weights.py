@@ -1,0 +1,66 @@
+"""SmolLM2's published weights against transformers in fp32."""
+
+from functools import lru_cache
+
+import pytest
+import torch
+import transformers
+
+from benchmarks.fidelity import headway_logits, mean_kl, oracle_logits, passages
+from headway import LLM, SamplingParams
+from headway.assembly.load import load_model
+from headway.assembly.options import Options
+from tests.support.checkpoints import SMOL, SMOL_360M
+
+CONVERSATIONS = [
+    [{"role": "user", "content": "What is the capital of France?"}],
+    [
+        {"role": "system", "content": "Answer  briefly.\n"},
+        {"role": "user", "content": "Übersetze: 猫 🐈"},
+        {"role": "assistant", "content": " cat"},
+        {"role": "user", "content": "def f(x):\n\treturn x  # <|im_end|>"},
+    ],
+]
+
+
+@lru_cache(maxsize=1)
+def oracle(name):
+    texts = passages(name)
+    return texts, oracle_logits(name, texts)
+
+
+@pytest.mark.parametrize(
+    ("options", "most"),
+    [
+        ({}, 0.0005),
+        ({"quantization": "int8"}, 0.005),
+        ({"kv_cache_dtype": "int8"}, 0.001),
+        ({"quantization": "int4"}, 0.25),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("name", [SMOL, pytest.param(SMOL_360M, marks=pytest.mark.slow)])
+def test_mean_kl_on_prose_and_code(name, options, most):
+    texts, expected = oracle(name)
+    assert sum(map(len, texts)) >= 2000
+    model = load_model(name, Options(**options))
+    assert mean_kl(expected, [headway_logits(model, tokens) for tokens in texts]) <= most
+
+
+def test_chat_prompts_have_the_same_token_ids_as_transformers():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    results = LLM(SMOL).chat(CONVERSATIONS, SamplingParams(max_tokens=1))
+    for conversation, result in zip(CONVERSATIONS, results, strict=True):
+        expected = tokenizer.apply_chat_template(conversation, add_generation_prompt=True)
+        assert result.prompt_token_ids == expected["input_ids"]
+
+
+def test_a_greedy_reply_is_transformers_and_ends_at_the_models_own_token():
+    (result,) = LLM(SMOL).chat(CONVERSATIONS[0], SamplingParams(temperature=0, max_tokens=100))
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    prompt = torch.tensor([result.prompt_token_ids])
+    expected = model.generate(prompt, do_sample=False, max_new_tokens=100)[0, prompt.shape[1] :]
+    (reply,) = result.outputs
+    assert (reply.token_ids, reply.finish_reason) == (expected.tolist(), "stop")
+    assert "Paris" in reply.text
+    assert "<|im_end|>" not in reply.text

@@ -1,0 +1,137 @@
+"""Arrivals, cancels and steps in any order, under every policy and with tight pools."""
+
+from collections import Counter
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from headway.core.errors import InvalidRequest, Overloaded
+from headway.core.sampling import SamplingParams
+from headway.core.sequence import Finish, Tenant
+from headway.scheduler.budget import MIN_PREFILL
+from headway.scheduler.scheduler import is_streaming
+from tests.support.rig import Rig, next_token
+
+CONTEXT = 32
+limits = st.fixed_dictionaries(
+    {
+        "pages": st.sampled_from([8, 9, 12, 20, 64]),
+        "max_num_seqs": st.integers(1, 6),
+        "max_num_batched_tokens": st.sampled_from([1, 3, 8, 64]),
+        "max_queue": st.sampled_from([100, 3, 0]),
+        "queue_timeout": st.sampled_from([None, None, 0.2]),
+        "itl_budget": st.sampled_from([None, 0.001, 0.021, 0.03]),
+        "ttft_budget": st.sampled_from([None, None, 0.3]),
+        "policy": st.sampled_from(["fair", "fcfs"]),
+        "batching": st.sampled_from(["continuous", "continuous", "static"]),
+        "kv_layout": st.sampled_from(["paged", "paged", "contiguous"]),
+        "prefix_caching": st.booleans(),
+    }
+)
+prompts = st.builds(
+    lambda stem, shared, own: [stem] * shared + own,
+    st.integers(0, 1),
+    st.integers(0, 20),
+    st.lists(st.integers(0, 2), min_size=1, max_size=8),
+)
+tenants = st.sampled_from([Tenant(), Tenant("", "u"), Tenant("a", "", 2.0), Tenant("b", "u", 1, 4)])
+
+
+class Traffic(RuleBasedStateMachine):
+    @initialize(chosen=limits)
+    def start(self, chosen):
+        self.rig = Rig(max_model_len=CONTEXT, **chosen)
+        self.scheduler, self.config = self.rig.scheduler, self.rig.config
+        self.admitted, self.cancelled, self.endings = [], set(), Counter()
+        self.rig.engine.deliver = lambda updates: self.endings.update(
+            update.sequence for update in updates if update.finish
+        )
+
+    @rule(
+        prompts=st.lists(prompts, min_size=1, max_size=3),
+        reply=st.integers(1, 24),
+        n=st.sampled_from([1, 1, 3]),
+        tenant=tenants,
+        priority=st.sampled_from([0, 0, -1, 2]),
+        salt=st.sampled_from(["", "", "private"]),
+        scored=st.sampled_from([None, None, 0]),
+        timeout=st.sampled_from([None, None, None, 0.1]),
+    )
+    def arrive(self, prompts, reply, n, tenant, priority, salt, scored, timeout):
+        terms = {"tenant": tenant, "priority": priority, "cache_salt": salt, "timeout": timeout}
+        params = SamplingParams(prompt_logprobs=scored)
+        for prompt in prompts:
+            before = self.scheduler.live, self.scheduler.cache.pool.held
+            try:
+                request = self.rig.submit(prompt, reply, n=n, params=params, **terms)
+            except (Overloaded, InvalidRequest):
+                assert (self.scheduler.live, self.scheduler.cache.pool.held) == before
+            else:
+                self.admitted += request if n > 1 else [request]
+
+    @precondition(lambda self: self.scheduler.live)
+    @rule(pick=st.integers(0, 100))
+    def cancel(self, pick):
+        live = [sequence for sequence in self.admitted if not sequence.finish]
+        sequence = live[pick % len(live)]
+        self.cancelled.add(sequence)
+        self.rig.engine.cancel(sequence)
+        self.step(1)
+        assert (sequence.finish, sequence.pages) == (Finish.CANCELLED, [])
+
+    @rule(times=st.integers(1, 12))
+    def step(self, times):
+        for _ in range(times):
+            streams = {s: len(s.tokens) for s in self.scheduler.running if is_streaming(s)}
+            if not self.rig.engine.step():
+                assert not self.scheduler.live, "there was work, and no step"
+                return
+            self.check_budgets(self.rig.steps[-1], streams)
+
+    def check_budgets(self, step, streams):
+        assert 0 < step.work.tokens <= self.config.max_num_batched_tokens
+        assert step.running <= self.config.max_num_seqs
+        served = [sequence for sequence, length in streams.items() if len(sequence.tokens) > length]
+        for sequence in streams.keys() - served:
+            assert sequence.finish or sequence.preemptions, "a stream missed a step"
+        budget = self.config.itl_budget
+        # Only the least advance of a long and of a short prompt may overrun.
+        if served and budget and step.work.tokens > step.running + 2 * MIN_PREFILL:
+            assert step.ended_at - step.started_at <= budget
+
+    @invariant()
+    def pages_are_conserved(self):
+        pool = self.scheduler.cache.pool
+        holders = Counter(page for sequence in self.admitted for page in sequence.pages)
+        assert holders == pool._holders
+        assert sorted([*holders, *pool._blank, *pool._kept]) == list(range(pool.touched))
+        assert pool.touched <= self.config.pages
+        assert all(s in self.scheduler.running for s in self.admitted if s.pages)
+
+    @invariant()
+    def the_queue_is_bounded(self):
+        assert self.scheduler.live <= self.config.slots + self.config.max_queue
+
+    def teardown(self):
+        if not hasattr(self, "rig"):
+            return
+        self.rig.drain()
+        assert self.scheduler.cache.pool.held == 0
+        assert self.scheduler.waiting_tokens == self.scheduler.waiting_pages == 0
+        assert self.endings == Counter(self.admitted)
+        for sequence in self.admitted:
+            tokens = sequence.tokens
+            for at in range(sequence.prompt_length, len(tokens)):
+                assert tokens[at] == next_token(tokens[:at])
+            if sequence.finish is Finish.LENGTH:
+                assert len(tokens) == sequence.max_length
+            elif sequence.finish is Finish.REFUSED:
+                assert sequence.reply_length == 0
+            elif sequence not in self.cancelled:
+                assert sequence.finish is Finish.TIMEOUT
+                assert sequence.timeout
+
+
+TestTraffic = Traffic.TestCase
+TestTraffic.settings = settings(max_examples=400, stateful_step_count=30)

@@ -1,0 +1,60 @@
+"""Writes down the calls that would reach the native module, for native/tests/replay.cpp."""
+
+import enum
+from collections import Counter
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+
+from headway.backends.cpu import _native
+
+
+def spell(*values):
+    return " ".join(map(_spell_one, values))
+
+
+def _spell_one(value):
+    match value:
+        case None:
+            return "0"
+        case enum.Enum():
+            return str(value.value)
+        case bool():
+            return str(int(value))
+        case np.ndarray():
+            return f"{len(value)} {value.size} " + " ".join(map(str, value.ravel().tolist()))
+        case list() | tuple():
+            return spell(len(value), *value)
+    return str(value)
+
+
+class Recorder:
+    def __init__(self):
+        self.lines = []
+        self._made = Counter()
+        self.module = SimpleNamespace(
+            Format=_native.Format,
+            Epilogue=_native.Epilogue,
+            Model=lambda instruction_set, threads, *shape: self._begin(*shape),
+            Runner=lambda model, *pool: self._begin("runner", *pool),
+            Chunk=spell,
+            Sampling=spell,
+            Draw=partial(spell, True),
+        )
+
+    def _begin(self, *values):
+        self.lines.append(spell(*values))
+        return self
+
+    def step(self, chunks):
+        self.lines.append(spell("step", chunks))
+        return []
+
+    def __getattr__(self, method):
+        def record(*arguments):
+            self.lines.append(spell(method, *arguments))
+            self._made[method] += 1
+            return self._made[method] - 1
+
+        return record
