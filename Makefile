@@ -1,7 +1,7 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE := $(shell find native -name '*.cpp' -o -name '*.h')
+NATIVE := $(shell find native benchmarks -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE) $(shell find src -name '*.py')
 
 export HF_HUB_DISABLE_TELEMETRY := 1

@@ -16,7 +16,7 @@ openvino() {
   openvino/bin/pip uninstall -qy torchvision
   for width in int8 fp16; do
     openvino/bin/optimum-cli export openvino -m "$model" --task text-generation-with-past \
-      --weight-format $width openvino-$width
+      --weight-format $width openvino/$width
   done
 }
 
@@ -32,8 +32,10 @@ llama.cpp() {
   folder=$("$project_python" -c \
     'import sys; from headway.weights.source import find_model; print(find_model(sys.argv[1]))' "$model")
   PYTHONPATH=convert-libs "$project_python" llama.cpp/convert_hf_to_gguf.py "$folder" \
-    --outtype bf16 --outfile BF16.gguf
-  for width in Q8_0 Q4_0; do llama.cpp/build/bin/llama-quantize BF16.gguf $width.gguf $width; done
+    --outtype bf16 --outfile llama.cpp/BF16.gguf
+  for width in Q8_0 Q4_0; do
+    llama.cpp/build/bin/llama-quantize llama.cpp/BF16.gguf llama.cpp/$width.gguf $width
+  done
 }
 
 vllm() {

@@ -131,7 +131,8 @@ def test_text_parts_and_earlier_tool_calls_reach_the_template(server):
     ]
     tokens = server.ask("/tokenize", {"messages": messages}).json["tokens"]
     assert server.ask("/detokenize", {"tokens": tokens}).json["prompt"] == (
-        '<s>[user] the keys\n[assistant] {"name": "f", "arguments": {"x": 1}}[tool] 2\n[assistant] '
+        '<s>[user] the keys\n[assistant] {"name": "f", "arguments": {"x": 1}}\n'
+        "[tool] 2\n[assistant] "
     )
     assert server.chat(messages=messages).json["usage"]["prompt_tokens"] == len(tokens)
 

@@ -1,0 +1,78 @@
+"""The machine's measured limits, and the best figure that they allow on each workload."""
+
+import platform
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.workloads import USERS, shapes
+from headway.backends.cpu.host import default_threads
+from headway.models import ops
+from headway.models.program import Program
+
+ROOT = Path(__file__).parents[1]
+
+
+class Limits(NamedTuple):
+    bytes_per_second: float
+    int8_per_second: float
+    bf16_per_second: float
+
+
+def measure_limits() -> Limits:
+    with tempfile.TemporaryDirectory() as folder:
+        probe = Path(folder, "hardware")
+        flags = ["-std=c++20", "-O2", "-march=native", "-pthread", "-Inative", "-o", probe]
+        sources = ["benchmarks/hardware.cpp", "native/memory.cpp"]
+        subprocess.run(["c++", *flags, *sources], cwd=ROOT, check=True)
+        printed = subprocess.check_output([probe, str(default_threads())])
+    return Limits(*map(float, printed.split()))
+
+
+def describe_machine() -> str:
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{default_threads()} cores of {name[1] if name else platform.machine()}"
+
+
+def ceilings(program: Program, width: str, limits: Limits) -> dict[str, float]:
+    """Tokens a second if reading and arithmetic overlapped perfectly and nothing else cost time."""
+    head = program.ops[-1].head.size
+    body = sum(m.size for m in program.matrices if m.role is not ops.Role.EMBEDDING)
+    heads = sum(op.query_heads for op in program.ops if isinstance(op, ops.Attention))
+    weight_bytes = (head + body) * (1 if width == "int8" else 2)
+    peak = limits.int8_per_second if width == "int8" else limits.bf16_per_second
+
+    def seconds(name: str, prompts: bool, replies: bool) -> float:
+        read = arithmetic = 0.0
+        for prompt, reply in shapes(name):
+            first, end = 0 if prompts else prompt, prompt + (reply - 1) * replies
+            steps, tokens = end - prompt, end - first
+            read += steps * weight_bytes / USERS.get(name, 1)
+            read += steps * (prompt + end) / 2 * program.kv.bytes_per_token()
+            arithmetic += 2 * (tokens * body + (steps + prompts) * head) / peak
+            pairs = tokens * (first + end) / 2
+            arithmetic += 4 * pairs * heads * program.kv.head_dim / limits.bf16_per_second
+        return max(read / limits.bytes_per_second, arithmetic)
+
+    def prefill(name: str) -> float:
+        return sum(prompt for prompt, _ in shapes(name)) / seconds(name, True, False)
+
+    def output(name: str, prompts: bool) -> float:
+        tokens = sum(reply - (not prompts) for _, reply in shapes(name))
+        return tokens / seconds(name, prompts, True)
+
+    return {
+        "chat": output("chat", True),
+        "decode32": output("decode32", True),
+        "solo": output("solo", False),
+        "prefill": prefill("prefill"),
+        "long_prefill": prefill("long"),
+        "long_decode": output("long", False),
+    }
+
+
+if __name__ == "__main__":
+    print(describe_machine(), measure_limits())

@@ -1,0 +1,42 @@
+"""Writes a checkpoint of a published model's shape with random weights, for timing only."""
+
+import argparse
+from pathlib import Path
+
+import torch
+import transformers
+
+from benchmarks.servers import MODEL
+
+SHAPES = {
+    "llama-3.2-3b": {
+        "model_type": "llama",
+        "vocab_size": 128_256,
+        "hidden_size": 3072,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 24,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "max_position_embeddings": 8192,
+        "tie_word_embeddings": True,
+    },
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("folder", type=Path)
+    args = parser.parse_args()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    ends = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
+    config = transformers.AutoConfig.for_model(**SHAPES[args.shape], **ends)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(args.folder, max_shard_size="2GB")
+    tokenizer.save_pretrained(args.folder)
+
+
+if __name__ == "__main__":
+    main()
