@@ -30,7 +30,7 @@ def llama_cpp_logits(folder: Path, gguf: Path, texts: list[list[int]]) -> list[L
         include = [f"-I{folder}/include", f"-I{folder}/ggml/include"]
         link = [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lllama"]
         source = ROOT / "benchmarks/llama_cpp_logits.cpp"
-        subprocess.run(["c++", *include, source, *link, "-o", program], check=True)
+        subprocess.run(["c++", "-w", *include, source, *link, "-o", program], check=True)
         printed = [subprocess.check_output([program, gguf, *map(str, text)]) for text in texts]
     return [
         np.frombuffer(raw, np.float32).reshape(len(text), -1)

@@ -39,7 +39,7 @@ def describe_machine() -> str:
 
 def ceilings(program: Program, width: str, limits: Limits) -> dict[str, float]:
     """Tokens a second if reading and arithmetic overlapped perfectly and nothing else cost time."""
-    head = program.ops[-1].head.size
+    head = program.head.size
     body = sum(m.size for m in program.matrices if m.role is not ops.Role.EMBEDDING)
     heads = sum(op.query_heads for op in program.ops if isinstance(op, ops.Attention))
     weight_bytes = (head + body) * (1 if width == "int8" else 2)

@@ -74,6 +74,7 @@ AttentionPlan::AttentionPlan(const Batch& batch, const KvCache& cache, int query
       piece.stores = task.stores && part == parts - 1;
     }
   }
+  for (size_t i = 1; i < attends.size(); ++i) attends[i - 1].following = &attends[i];
 }
 
 }  // namespace headway

@@ -51,6 +51,7 @@ struct AttentionTask {
   int end_segment = 0;
   bool stores = false;        // The task writes its own keys and values first.
   float* partials = nullptr;  // If set, each segment's result goes here, to be combined later.
+  const AttentionTask* following = nullptr;  // Likely this thread's next, so worth fetching.
 };
 
 // Floats in one query head's result over one segment: weighted values, top score, total weight.

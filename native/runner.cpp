@@ -9,6 +9,9 @@ constexpr int kRowsPerTask = 4;
 // A slice of a panel needs this many rows to be worth reading the panel's weights again.
 constexpr int kRowsPerSlice = 12;
 
+// A band of rows this deep pays for its own pass over the weights, and stays in one core's cache.
+constexpr int kRowsPerBand = 96;
+
 // The extra cache line keeps rows whose size is a power of two out of each other's cache sets.
 Rows reserve_rows(Scratch& memory, int rows, int width) {
   const size_t stride = round_up(width, kRowAlignment) + kCacheLine / sizeof(float);
@@ -130,6 +133,13 @@ void Runner::multiply(Rows in, Product product) {
   };
   if (rows < kRowsPerSlice * threads) {
     pool_.for_each(panels, [&](int panel, int thread) { multiply_rows(panel, 0, rows, thread); });
+  } else if (rows >= kRowsPerBand * threads) {
+    const int bands = rows / (kRowsPerBand * threads) * threads;
+    pool_.for_each(bands * panels, [&](int task, int thread) {
+      const int band = task / panels;
+      multiply_rows(task % panels, split_point(rows, bands, band),
+                    split_point(rows, bands, band + 1), thread);
+    });
   } else {
     // Panels that do not divide among the threads are sliced by rows, so that all end together.
     const int whole = panels / threads, each = whole + panels % threads;

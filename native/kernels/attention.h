@@ -107,7 +107,7 @@ HEADWAY_INLINE void soften(const Segment& segment, float* scores, int visible, i
   for (int i = 0; i < end; i += kLanes) tops = max(load(scores + i), tops);
   const float top = max_of(tops);
   for (int i = 0; i < end; i += kLanes) {
-    Floats weight = exp2(load(scores + i) - top);
+    Floats weight = rough_exp2(load(scores + i) - top);
     totals += weight;
     if constexpr (Scaled) weight *= load(scale(i, 1));
     Bf16Dot::store_inputs(weights + i, weight);
@@ -229,7 +229,10 @@ void attend(const AttentionLayer& layer, const AttentionTask& task, std::byte* s
 
   const int tiles = ceil_div(queries.count, kQueryRows);
   for (int index = task.first_segment; index < task.end_segment; ++index) {
-    Segment segment = std::exchange(next, Segment(layer, task, index + 1));
+    const AttentionTask& ahead =
+        index + 1 == task.end_segment && task.following ? *task.following : task;
+    Segment segment = std::exchange(
+        next, Segment(layer, ahead, &ahead == &task ? index + 1 : ahead.first_segment));
     if (cache.int8) segment.widen(cache, work.widened);
     for (int tile = 0; tile < tiles; ++tile) {
       const int first = split_point(queries.count, tiles, tile);

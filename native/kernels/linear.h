@@ -85,10 +85,13 @@ __attribute__((noinline)) void multiply_block(const BlockShape& block, const Inp
     }
     const auto* end = inputs + std::min(block.group, block.inputs - at);
     do {
-      ahead.advance();
-      tile.add(weights, inputs, kStride);
-      weights += kPanel * Dot::kLaneBytes;
-      inputs += Dot::kDepth;
+      HEADWAY_UNROLL
+      for (int step = 0; step < 2; ++step) {
+        ahead.advance();
+        tile.add(weights, inputs, kStride);
+        weights += kPanel * Dot::kLaneBytes;
+        inputs += Dot::kDepth;
+      }
     } while (inputs != end);
     if constexpr (kIsInteger<Dot>) {
       HEADWAY_UNROLL

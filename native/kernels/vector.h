@@ -84,6 +84,15 @@ HEADWAY_INLINE Floats exp2(Floats x) {
   return x < -90.0f ? Floats{} : power * Floats((Ints(rounded) + 127) << 23);
 }
 
+// The same to 1e-4, which is ample for a result that is then rounded to bf16.
+HEADWAY_INLINE Floats rough_exp2(Floats x) {
+  const Floats rounded = x + kRounder;
+  const Floats fraction = x - (rounded - kRounder);
+  Floats power = fma(splat(5.50089e-2f), fraction, splat(2.422110e-1f));
+  power = fma(fma(power, fraction, splat(6.932829e-1f)), fraction, splat(1.0f));
+  return x < -90.0f ? Floats{} : power * Floats((Ints(rounded) + 127) << 23);
+}
+
 HEADWAY_INLINE Floats silu(Floats x) { return x / (1.0f + exp2(min(splat(80.0f), x * -kLog2E))); }
 
 HEADWAY_INLINE Floats load_bf16(const void* source) {

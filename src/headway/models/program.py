@@ -26,6 +26,10 @@ class Program:
         return list(found)
 
     @property
+    def head(self) -> Matrix:
+        return next(op.head for op in reversed(self.ops) if isinstance(op, Sample))
+
+    @property
     def tensors(self) -> list[Tensor]:
         gains = [op.gain for op in self.ops if isinstance(op, RmsNorm)]
         return gains + [tensor for m in self.matrices for tensor in (*m.parts, *m.biases)]

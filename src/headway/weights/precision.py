@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from headway.models.ops import Matrix
+from headway.models.ops import Matrix, Role
 from headway.models.program import Program
 from headway.weights.checkpoint import Checkpoint
 
@@ -13,6 +13,7 @@ Precision = Literal["f32", "f16", "bf16", "int8", "int4"]
 
 # Bits a weight, with its share of the scales.
 _BITS: dict[Precision, float] = {"f32": 32, "f16": 16, "bf16": 16, "int8": 8.06, "int4": 4.25}
+_INT4_MEAN_BITS = 5.1
 _FLOATS: dict[str, Precision] = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 
@@ -25,7 +26,28 @@ def choose_precisions(
 ) -> dict[Matrix, Precision]:
     if quantization == "none":
         return {matrix: _stored_precision(matrix, checkpoint) for matrix in program.matrices}
-    return dict.fromkeys(program.matrices, quantization)
+    precisions: dict[Matrix, Precision] = dict.fromkeys(program.matrices, quantization)
+    if quantization == "int4":
+        spare = (_INT4_MEAN_BITS - _BITS["int4"]) * sum(matrix.size for matrix in precisions)
+        for matrix in _most_sensitive(program):
+            if (extra := (_BITS["int8"] - _BITS["int4"]) * matrix.size) <= spare:
+                precisions[matrix] = "int8"
+                spare -= extra
+    return precisions
+
+
+def _most_sensitive(program: Program) -> list[Matrix]:
+    """In order of the accuracy that a byte buys, as measured on SmolLM2.
+
+    The first down projections build the huge activations that attention sinks rely on, and the
+    last MLPs write almost straight into the logits.
+    """
+    down, gate_up, qkv = (
+        [matrix for matrix in program.matrices if matrix.role is role]
+        for role in (Role.DOWN, Role.GATE_UP, Role.QKV)
+    )
+    ranked = [program.head, *down[:4], *down[-2:], *gate_up[-2:], *qkv]
+    return list(dict.fromkeys(ranked))
 
 
 def estimate_bytes(precisions: dict[Matrix, Precision]) -> int:
