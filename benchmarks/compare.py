@@ -142,6 +142,8 @@ def write_report(args: argparse.Namespace, runs: Runs, limits: Limits) -> None:
         parts.append(table(["Headway ÷ OpenVINO", *args.widths], rows))
     publish(args.page, args.block, "\n\n".join(parts))
 
+    if not args.chart:
+        return
     chart = Figure(figsize=(11, 1 + 0.6 * len(medians)), layout="constrained")
     for axes, key in zip(chart.subplots(2, 3, sharey=True).flat, rates, strict=False):
         colours = ["#1f6feb" if name.startswith("Headway") else "#9aa4b0" for name in medians]
@@ -168,7 +170,7 @@ def main() -> None:
     add("--once", nargs="+", default=[], metavar="NAME", help="slow peers to run in one round only")
     add("--page", type=Path, help=f"the page to update, such as {DOCS.name}/performance.md")
     add("--block", default="peers", help="the name of the page's marks")
-    add("--chart", type=Path, default=Path("build/peers.svg"))
+    add("--chart", type=Path, help="an SVG file to write")
     args = parser.parse_args()
 
     runs: Runs = defaultdict(lambda: defaultdict(list))

@@ -94,6 +94,7 @@ __attribute__((noinline)) void multiply_block(const BlockShape& block, const Inp
       }
     } while (inputs != end);
     if constexpr (kIsInteger<Dot>) {
+      ahead.template advance<ceil_div(2 * kPanel, kCacheLine)>();
       HEADWAY_UNROLL
       for (int v = 0; v < kTileVectors; ++v, weights += 2 * kLanes) {
         const Floats scales = load_bf16(weights);
@@ -142,8 +143,9 @@ void multiply_panel(const Product& product, int panel, int first_row, int rows, 
     const BlockShape block{weights, std::min(matrix.block, matrix.depth - first), matrix.group,
                            first == 0};
     const size_t bytes = matrix.bytes_before(block.inputs), share = bytes / tiles;
-    Prefetcher<Lines> ahead{reinterpret_cast<uintptr_t>(weights) + lead,
-                            ceil_div<size_t>(share * Dot::kDepth, block.inputs * Lines)};
+    Prefetcher<Lines> ahead{
+        reinterpret_cast<uintptr_t>(weights) + lead,
+        std::min<size_t>(ceil_div<size_t>(share * Dot::kDepth, block.inputs * Lines), kCacheLine)};
     for (int tile = 0, row = 0; tile < tiles; ++tile, ahead.at += share) {
       const int count = rows / tiles + (tile < rows % tiles);
       with_rows<Dot::kRows>(count, [&](auto r) {

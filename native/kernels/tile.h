@@ -120,9 +120,10 @@ struct Prefetcher {
   uintptr_t at;
   uintptr_t pace;
 
+  template <int Count = Lines>
   HEADWAY_INLINE void advance() {
     HEADWAY_UNROLL
-    for (int line = 0; line < Lines; ++line, at += pace) {
+    for (int line = 0; line < Count; ++line, at += pace) {
       __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
     }
   }

@@ -42,11 +42,11 @@ def _most_sensitive(program: Program) -> list[Matrix]:
     The first down projections build the huge activations that attention sinks rely on, and the
     last MLPs write almost straight into the logits.
     """
-    down, gate_up, qkv = (
+    down, gate_up = (
         [matrix for matrix in program.matrices if matrix.role is role]
-        for role in (Role.DOWN, Role.GATE_UP, Role.QKV)
+        for role in (Role.DOWN, Role.GATE_UP)
     )
-    ranked = [program.head, *down[:4], *down[-2:], *gate_up[-2:], *qkv]
+    ranked = [program.head, *down[:4], *down[-2:], *gate_up[-2:]]
     return list(dict.fromkeys(ranked))
 
 
