@@ -28,7 +28,7 @@ class Load:
     def __init__(self, http: aiohttp.ClientSession, seed: int) -> None:
         self._http, self._rng = http, random.Random(seed)
         self.outcomes: Counter[str] = Counter()
-        self.good_tokens = 0
+        self.tokens = self.good_tokens = 0
 
     async def offer(self, rate: float, seconds: float) -> None:
         due = start = time.monotonic()
@@ -76,6 +76,7 @@ class Load:
             async for line in reply.content:
                 if line.startswith(b"data: {") and json.loads(line[5:]).get("choices"):
                     tokens += 1
+                    self.tokens += 1
                     self.good_tokens += on_time
         if tokens != job.reply_tokens or invalid:
             return "WRONG"
@@ -100,7 +101,7 @@ async def watch(
 
 async def soak(server: servers.Server, minutes: int, page: Path | None) -> bool:
     async with servers.session(server.url) as http:
-        capacity = await Load(http, 0).saturate(32, 40)
+        capacity = await Load(http, 0).saturate(32, 30)
         near = [(await watch(server, Load(http, 1), capacity, 1, 60))[0][0]]
         load = Load(http, 2)
         windows = await watch(server, load, 3 * capacity, minutes, 60)
@@ -126,6 +127,7 @@ async def soak(server: servers.Server, minutes: int, page: Path | None) -> bool:
             "mean and worst minute, against the peak",
             f"{statistics.mean(goodput) / peak:.0%} and {min(goodput) / peak:.0%}",
         ],
+        ["tokens sent that were goodput", f"{load.good_tokens / load.tokens:.1%}"],
         ["resident memory", f"{min(resident):.0f} to {max(resident):.0f} MB"],
         ["pool in use or cached", f"{windows[0][2]:.0f} MiB"],
         *([check, "yes" if passed else "**no**"] for check, passed in checks.items()),

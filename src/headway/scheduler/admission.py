@@ -15,6 +15,9 @@ from headway.scheduler.deadlines import Deadlines
 from headway.scheduler.forecast import Forecast
 from headway.scheduler.scheduler import Scheduler
 
+# Under overload every admission is made at the threshold, so it must leave room for error.
+_FIRST_TOKEN_AIM = 0.75
+
 _CAUSES = {
     Limit.SLOTS: "every slot is taken",
     Limit.MEMORY: "the KV cache is full",
@@ -88,12 +91,12 @@ class Admission:
         if budget is None or not self._scheduler.live:
             return
         predicted = self.forecast.first_token(sequence)
-        if predicted > budget:
+        if predicted > _FIRST_TOKEN_AIM * budget:
             reason = (
                 f"the first token would take about {1000 * predicted:.0f} ms, "
-                f"against a budget of {1000 * budget:g} ms"
+                f"which risks the budget of {1000 * budget:g} ms"
             )
-            raise Overloaded(Limit.LATENCY, reason, predicted - budget)
+            raise Overloaded(Limit.LATENCY, reason, predicted - _FIRST_TOKEN_AIM * budget)
 
     def _make_room(self, request: list[Sequence]) -> list[Sequence]:
         scheduler, max_queue = self._scheduler, self._config.max_queue
