@@ -19,6 +19,7 @@ add_library(engine STATIC
   ${instruction_sets}
   native/attention_plan.cpp
   native/batch.cpp
+  native/hardware.cpp
   native/isa/dispatch.cpp
   native/memory.cpp
   native/model.cpp

@@ -18,9 +18,10 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from benchmarks import servers
-from benchmarks.hardware import ROOT, Limits, ceilings, describe_machine, measure_limits
+from benchmarks.hardware import ROOT, Limits, ceilings, measure_limits
 from benchmarks.report import DOCS, figure, publish, save_chart, table
 from benchmarks.workloads import NAMES, score_all
+from headway.backends.cpu import host
 from headway.models.families import build_program
 from headway.weights.source import find_model, read_config
 
@@ -132,7 +133,7 @@ def write_report(args: argparse.Namespace, runs: Runs, limits: Limits) -> None:
     rounds = ["rounds", *(len(next(iter(figures.values()))) for figures in runs.values())]
     rows = [[label, *(cell(name, key) for name in medians)] for key, label in labels.items()]
     parts = [
-        f"{describe_machine()}, measured at {limits.bytes_per_second / 1e9:.0f} GB/s, "
+        f"{host.describe()}, measured at {limits.bytes_per_second / 1e9:.0f} GB/s, "
         f"{limits.int8_per_second / 1e9:.0f} Gop/s in int8 and "
         f"{limits.bf16_per_second / 1e9:.0f} in bf16.",
         table(["", *medians], [*rows, rounds]),

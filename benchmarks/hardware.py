@@ -1,14 +1,10 @@
 """The machine's measured limits, and the best figure that they allow on each workload."""
 
-import platform
-import re
-import subprocess
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.workloads import USERS, shapes
-from headway.backends.cpu.host import default_threads
+from headway.backends.cpu import host
 from headway.models import ops
 from headway.models.program import Program
 
@@ -22,19 +18,7 @@ class Limits(NamedTuple):
 
 
 def measure_limits() -> Limits:
-    with tempfile.TemporaryDirectory() as folder:
-        probe = Path(folder, "hardware")
-        flags = ["-std=c++20", "-O2", "-march=native", "-pthread", "-Inative", "-o", probe]
-        sources = ["benchmarks/hardware.cpp", "native/memory.cpp"]
-        subprocess.run(["c++", *flags, *sources], cwd=ROOT, check=True)
-        printed = subprocess.check_output([probe, str(default_threads())])
-    return Limits(*map(float, printed.split()))
-
-
-def describe_machine() -> str:
-    info = Path("/proc/cpuinfo")
-    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return f"{default_threads()} cores of {name[1] if name else platform.machine()}"
+    return Limits(*host.measure_limits())
 
 
 def ceilings(program: Program, width: str, limits: Limits) -> dict[str, float]:
@@ -72,7 +56,3 @@ def ceilings(program: Program, width: str, limits: Limits) -> dict[str, float]:
         "long_prefill": prefill("long"),
         "long_decode": output("long", False),
     }
-
-
-if __name__ == "__main__":
-    print(describe_machine(), measure_limits())

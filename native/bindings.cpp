@@ -1,11 +1,13 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "hardware.h"
 #include "runner.h"
 
 namespace nb = nanobind;
@@ -47,6 +49,7 @@ nb::bytes last_logits(const Runner& runner) {
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);
   m.def("instruction_sets", instruction_sets);
+  m.def("measure_hardware", measure_hardware);
   m.attr("TILE_TOKENS") = kTileTokens;
   m.attr("LOGIT_ROWS") = Runner::kLogitRows;
 

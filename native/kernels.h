@@ -82,6 +82,10 @@ struct Kernels {
   float (*sum_exp)(const float* logits, int blocks, float top);
   // Turns a block into exp((logit - top) * scale), or zero below `floor`, and returns its sum.
   float (*to_weights)(float* block, float top, float scale, float floor);
+
+  // Each returns how much it did: bytes, and operations.
+  double (*read_memory)(const std::byte* memory, size_t bytes, int streams);
+  double (*spin)(Format format, const std::byte* operands, int rounds);
 };
 
 // The instruction sets that this CPU can run, fastest first.

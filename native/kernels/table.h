@@ -4,6 +4,7 @@
 #include "kernels/attention.h"
 #include "kernels/linear.h"
 #include "kernels/pack.h"
+#include "kernels/probe.h"
 #include "kernels/rowwise.h"
 
 namespace headway {
@@ -25,6 +26,8 @@ constexpr Kernels kTable = {
     .block_maxima = block_maxima,
     .sum_exp = sum_exp,
     .to_weights = to_weights,
+    .read_memory = read_memory,
+    .spin = spin,
 };
 
 }  // namespace

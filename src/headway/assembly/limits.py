@@ -5,23 +5,25 @@ import logging
 from headway.assembly.options import Options
 from headway.core.errors import OptionError
 from headway.core.sizes import format_size, parse_size
-from headway.models.program import Program
-from headway.models.state import pages_for
+from headway.models.state import Footprint, pages_for
 from headway.scheduler.config import SchedulerConfig
 
 logger = logging.getLogger(__name__)
 
 _MAX_POOL_TOKENS = 2**30
+_DEFAULT_QUEUE = 1024
 
 
-def scheduler_config(options: Options, program: Program, spare_memory: int) -> SchedulerConfig:
+def scheduler_config(
+    options: Options, footprint: Footprint, max_context: int, spare_memory: int
+) -> SchedulerConfig:
     """`spare_memory` is the most that the pool takes unless its size is given."""
-    context, block_size = options.max_model_len or program.max_context, options.block_size
-    if context > program.max_context:
+    context, block_size = options.max_model_len or max_context, options.block_size
+    if context > max_context:
         raise OptionError(
-            f"--max-model-len is {context}, but the model's context is {program.max_context} tokens"
+            f"--max-model-len is {context}, but the model's context is {max_context} tokens"
         )
-    page_bytes = block_size * program.kv.bytes_per_token(options.kv_cache_dtype)
+    page_bytes = block_size * footprint.full_per_token
     context_pages = pages_for(context, block_size)
     if options.kv_cache_size is None:
         pages = min(options.max_num_seqs * context_pages, spare_memory // page_bytes)
@@ -47,7 +49,7 @@ def scheduler_config(options: Options, program: Program, spare_memory: int) -> S
         max_model_len=context,
         max_num_seqs=options.max_num_seqs,
         max_num_batched_tokens=options.max_num_batched_tokens,
-        max_queue=options.max_queue,
+        max_queue=_DEFAULT_QUEUE if options.max_queue is None else options.max_queue,
         queue_timeout=options.queue_timeout,
         request_timeout=options.request_timeout,
         itl_budget=options.itl_budget_ms and options.itl_budget_ms / 1000,

@@ -18,6 +18,7 @@ from headway.core.sizes import format_size
 from headway.engine.engine import Engine
 from headway.engine.records import Trace
 from headway.engine.warmup import seed_cost_model
+from headway.models.anatomy import read_footprint
 from headway.models.families import build_program
 from headway.models.state import pages_for
 from headway.scheduler.config import SchedulerConfig
@@ -56,8 +57,9 @@ def load_model(name: str, options: Options) -> Model:
 
     available, weights = host.available_memory(), estimate_bytes(precisions)
     spare = max(_SMALLEST_DEFAULT_POOL, min(available // 4, (available - weights) // 2))
-    limits = scheduler_config(options, program, spare)
-    pool = limits.pages * limits.block_size * program.kv.bytes_per_token(options.kv_cache_dtype)
+    footprint = read_footprint(config, options.kv_cache_dtype)
+    limits = scheduler_config(options, footprint, program.max_context, spare)
+    pool = limits.pages * limits.block_size * footprint.full_per_token
     if weights + pool > available:
         logger.warning(
             "The weights (%s) and a full KV cache (%s) exceed the %s of memory available. "

@@ -1,4 +1,4 @@
-"""Gives commands the engine's options as flags."""
+"""Gives commands the fields of option classes as flags."""
 
 import functools
 import inspect
@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from headway.assembly.options import Options, flag_of
+from headway.core.options import flag_of
 
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A Hugging Face name, or a folder.")
@@ -18,37 +18,35 @@ ServedName = Annotated[str | None, typer.Option(help="The name that requests use
 Command = Callable[..., None]
 
 
-def engine_flags(*, without: str = "") -> Callable[[Command], Command]:
-    """Replaces a command's `options` parameter with a flag for each option outside one group."""
-    chosen = [option for option in fields(Options) if option.metadata["group"] != without]
+def flags_for(parameter: str, *without: str) -> Callable[[Command], Command]:
+    """Replaces a parameter with a flag for each field of its class, but for some or a group."""
 
     def decorate(command: Command) -> Command:
+        parameters = dict(inspect.signature(command).parameters)
+        kind = parameters.pop(parameter).annotation
+        chosen = [f for f in fields(kind) if not {f.name, f.metadata["group"]} & {*without}]
+
         @functools.wraps(command)
         def run(**given: Any) -> None:
-            options = Options(**{option.name: given.pop(option.name) for option in chosen})
-            command(options=options, **given)
+            given[parameter] = kind(**{option.name: given.pop(option.name) for option in chosen})
+            command(**given)
 
-        parameters = [
-            p for p in inspect.signature(command).parameters.values() if p.name != "options"
-        ]
         for option in chosen:
             flag = flag_of(option.name)
             described = typer.Option(
-                f"{flag}/--no-{flag[2:]}" if option.type is bool else flag,
+                f"{flag}/--no-{flag[2:]}" if option.default is True else flag,
                 help=option.metadata["help"],
                 rich_help_panel=option.metadata["group"],
             )
             annotation: Any = Annotated[option.type, described]
-            parameters.append(
-                inspect.Parameter(
-                    option.name,
-                    inspect.Parameter.KEYWORD_ONLY,
-                    default=option.default,
-                    annotation=annotation,
-                )
+            parameters[option.name] = inspect.Parameter(
+                option.name,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=option.default,
+                annotation=annotation,
             )
-        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        run.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
+        run.__annotations__ = {name: each.annotation for name, each in parameters.items()}
         return run
 
     return decorate

@@ -8,13 +8,18 @@ from typing import Annotated
 
 import typer
 
+from headway.cli.bench import bench
+from headway.cli.calibrate import calibrate
+from headway.cli.plan import plan
 from headway.cli.run import run
 from headway.cli.serve import serve
+from headway.cli.simulate import simulate
+from headway.cli.size import size
 from headway.core.errors import HeadwayError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(serve)
-app.command()(run)
+for command in (serve, run, size, calibrate, simulate, bench, plan):
+    app.command()(command)
 
 
 def _show_version(wanted: bool) -> None:

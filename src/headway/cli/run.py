@@ -11,14 +11,14 @@ import typer
 
 from headway.assembly.load import load_model, progress_bar
 from headway.assembly.options import Options
-from headway.cli.flags import ModelArgument, ServedName, engine_flags
+from headway.cli.flags import ModelArgument, ServedName, flags_for
 from headway.core.errors import OptionError
 from headway.core.files import read_text
 
 logger = logging.getLogger(__name__)
 
 
-@engine_flags(without="Admission")
+@flags_for("options", "Admission")
 def run(
     model: ModelArgument,
     *,

@@ -9,12 +9,12 @@ import typer
 
 from headway.assembly.load import load_model
 from headway.assembly.options import Options
-from headway.cli.flags import ModelArgument, ServedName, engine_flags
+from headway.cli.flags import ModelArgument, ServedName, flags_for
 
 logger = logging.getLogger(__name__)
 
 
-@engine_flags()
+@flags_for("options")
 def serve(
     model: ModelArgument,
     *,

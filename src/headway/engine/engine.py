@@ -9,7 +9,7 @@ from itertools import islice
 from headway.core.errors import EngineError, HeadwayError, Overloaded
 from headway.core.sequence import Finish, Sequence
 from headway.core.step import NO_TOKEN, Clock, Executor, Output, StepPlan, StepResult
-from headway.engine.events import Observer, Step, Update
+from headway.engine.events import Begun, Observer, Step, Update
 from headway.scheduler.admission import Admission
 from headway.scheduler.cost import Work
 from headway.scheduler.scheduler import Scheduler
@@ -30,9 +30,8 @@ class Engine:
         self.observers: list[Observer] = []
         self.deliver: Callable[[list[Update]], None] = lambda updates: None
         self.failure: EngineError | None = None
-        self.current_step: tuple[float, float] | None = None
-        """When the step in progress began, and how long it should take."""
-        self._admission = Admission(scheduler)
+        self.current_step: Begun | None = None
+        self.admission = Admission(scheduler)
         self._lock = threading.Lock()
         self._cancels: deque[tuple[Sequence, Finish]] = deque()
 
@@ -41,7 +40,7 @@ class Engine:
             if self.failure:
                 raise EngineError(str(self.failure))
             try:
-                self._announce(self._admission.admit(request, self.clock()))
+                self._announce(self.admission.admit(request, self.clock()))
             except Overloaded as error:
                 for observer in self.observers:
                     observer.on_refusal(request, error)
@@ -54,24 +53,31 @@ class Engine:
 
     def step(self) -> bool:
         """Returns whether there was anything to run."""
-        scheduler = self.scheduler
+        begun = self.begin_step()
+        if begun:
+            self.end_step(begun, self.executor.run(begun.plan))
+        return begun is not None
+
+    def begin_step(self) -> Begun | None:
         with self._lock:
             now = self.clock()
-            self._announce([*self._apply_cancels(now), *self._admission.expire(now)])
-            plan = scheduler.schedule(now)
+            self._announce([*self._apply_cancels(now), *self.admission.expire(now)])
+            plan = self.scheduler.schedule(now)
             if not plan:
-                return False
+                return None
             work = Work.of(plan)
-            predicted = scheduler.cost.predict(work)
-        started = self.clock()
-        self.current_step = (started, predicted)
-        result = self.executor.run(plan)
-        ended, self.current_step = self.clock(), None
+            predicted = self.scheduler.cost.predict(work)
+        begun = self.current_step = Begun(plan, work, now, self.clock(), predicted)
+        return begun
+
+    def end_step(self, begun: Begun, result: StepResult) -> None:
+        plan, work, planned, started, predicted = begun
+        scheduler, ended, self.current_step = self.scheduler, self.clock(), None
         with self._lock:
             if self.failure:
-                return False
+                return
             scheduler.cost.observe(work, ended - started)
-            self._admission.forecast.observe_step(ended - now)
+            self.admission.forecast.observe_step(ended - planned)
             running, held = len(scheduler.running), scheduler.cache.pool.held
             step = Step(
                 plan, work, started, ended, predicted, running, scheduler.live - running, held
@@ -79,7 +85,6 @@ class Engine:
             for observer in self.observers:
                 observer.on_step(step)
             self.deliver(self._apply(plan, result, ended))
-        return True
 
     def fail(self, failure: EngineError) -> None:
         """Ends every sequence with an error, and refuses all later ones."""
@@ -143,6 +148,6 @@ class Engine:
             self.deliver([Update(sequence, [], None, sequence.finish) for sequence in ended])
 
     def _record_finish(self, sequence: Sequence) -> None:
-        self._admission.forecast.observe_finish(sequence)
+        self.admission.forecast.observe_finish(sequence)
         for observer in self.observers:
             observer.on_finish(sequence)

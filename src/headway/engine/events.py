@@ -17,6 +17,16 @@ class Update(NamedTuple):
     finish: Finish | None
 
 
+class Begun(NamedTuple):
+    """A step that the executor has yet to finish."""
+
+    plan: StepPlan
+    work: Work
+    planned_at: float
+    started_at: float
+    predicted: float
+
+
 class Step(NamedTuple):
     plan: StepPlan
     work: Work

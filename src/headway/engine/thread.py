@@ -5,6 +5,7 @@ import threading
 
 from headway.core.errors import EngineError
 from headway.engine.engine import Engine
+from headway.engine.events import Begun
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +18,7 @@ class EngineThread:
         self._engine = engine
         self._wake = threading.Event()
         self._stopping = False
-        self._suspect: tuple[float, float] | None = None
+        self._suspect: Begun | None = None
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
@@ -38,9 +39,8 @@ class EngineThread:
         engine, step = self._engine, self._engine.current_step
         if step is None or engine.failure:
             return
-        started, predicted = step
-        elapsed = engine.clock() - started
-        if elapsed < max(STUCK_SECONDS, STUCK_MULTIPLE * predicted):
+        elapsed = engine.clock() - step.started_at
+        if elapsed < max(STUCK_SECONDS, STUCK_MULTIPLE * step.predicted):
             return
         if step is self._suspect:
             logger.error("The engine is stuck: a step has run for %.0f s", elapsed)

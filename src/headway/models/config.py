@@ -13,10 +13,16 @@ class Config:
     def __init__(self, fields: Mapping[str, Any]) -> None:
         self.fields = {name: value for name, value in fields.items() if value is not None}
 
-    def count(self, name: str, default: int | None = None, most: int = 2**22) -> int:
+    def first(self, *names: str) -> str:
+        """Whichever spelling of a field is given, or else the first."""
+        return next((name for name in names if name in self.fields), names[0])
+
+    def count(
+        self, name: str, default: int | None = None, most: int = 2**22, least: int = 1
+    ) -> int:
         value = self._get(name, default)
-        if type(value) is not int or not 0 < value <= most:
-            raise self._wrong(name, f"a whole number from 1 to {most}")
+        if type(value) is not int or not least <= value <= most:
+            raise self._wrong(name, f"a whole number from {least} to {most}")
         return value
 
     def number(self, name: str, default: float | None = None) -> float:

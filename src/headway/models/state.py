@@ -1,7 +1,7 @@
 """What a request keeps between steps, and the one formula for its size."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 KvDtype = Literal["auto", "int8"]
 
@@ -10,15 +10,48 @@ _SCALE_BYTES = 4
 
 @dataclass(frozen=True)
 class KvState:
-    """Keys and values for the whole context."""
+    """Keys and values of some layers. Latent attention keeps one vector in place of the two."""
 
     layers: int
     heads: int
     head_dim: int
+    vectors: int = 2
 
     def bytes_per_token(self, dtype: KvDtype = "auto") -> int:
         vector = self.head_dim + _SCALE_BYTES if dtype == "int8" else 2 * self.head_dim
-        return 2 * self.layers * self.heads * vector
+        return self.vectors * self.layers * self.heads * vector
+
+
+class Held(NamedTuple):
+    full: int
+    sliding: int
+    recurrent: int
+
+    @property
+    def total(self) -> int:
+        return self.full + self.sliding + self.recurrent
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The bytes of each kind of state that one request holds."""
+
+    full_per_token: int
+    sliding_per_token: int = 0
+    window: int = 0
+    recurrent: int = 0
+
+    def held(self, context: int) -> Held:
+        sliding = self.sliding_per_token * min(context, self.window)
+        return Held(self.full_per_token * context, sliding, self.recurrent)
+
+    def allocated(self, context: int, block_size: int) -> int:
+        """The most that it takes on the way to this length, in whole pages."""
+        pages = pages_for(context, block_size)
+        # A window seldom starts where a page does.
+        window_pages = min(pages, pages_for(self.window - 1, block_size) + 1)
+        paged = self.full_per_token * pages + self.sliding_per_token * window_pages
+        return paged * block_size + self.recurrent
 
 
 def pages_for(tokens: int, block_size: int) -> int:

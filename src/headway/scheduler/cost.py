@@ -6,6 +6,7 @@ from operator import mul
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from headway.core.step import StepPlan
 
@@ -51,45 +52,69 @@ _SAMPLES_PER_SHAPE = 5
 _STEPS_PER_FIT = 64
 _DRIFT_RATE = 0.25
 
-
-def _features(work: Work) -> tuple[int, ...]:
-    return (1, max(0, work.tokens - _KNEE), *work)
+TERMS = ("step", "token_past_knee", "token", "output", "context", "pair")
 
 
-class FittedCost:
-    """A non-negative linear fit to recent steps of each shape, times the machine's latest drift.
+def features(work: Work, knee: int) -> tuple[int, ...]:
+    return (1, max(0, work.tokens - knee), *work)
 
-    Keeping samples by shape stops a long run of decode steps from erasing what is known of prompts.
-    """
 
-    def __init__(self, samples: Iterable[tuple[Work, float]]) -> None:
-        self._samples: defaultdict[tuple[int, ...], deque[tuple[Work, float]]] = defaultdict(
-            lambda: deque(maxlen=_SAMPLES_PER_SHAPE)
-        )
-        self._weights = [1.0] * len(_features(Work()))
-        self._steps = 0
+def fit_non_negative(rows: NDArray[np.float64], targets: NDArray[np.float64]) -> list[float]:
+    """Least squares, dropping the most negative weight until there is none."""
+    scale = np.maximum(rows.max(axis=0), 1e-30)
+    used = np.ones(len(scale), dtype=bool)
+    while True:
+        weights = np.linalg.lstsq(rows * used / scale, targets)[0] * used
+        if weights.min() >= 0:
+            return list(map(float, weights / scale))
+        used[weights.argmin()] = False
+
+
+class LinearCost:
+    """Seconds for each of TERMS, times the machine's latest drift."""
+
+    def __init__(self, weights: list[float], knee: int = _KNEE) -> None:
+        self._weights = weights
+        self._knee = knee
         # Apart, because a neighbour may slow memory and not arithmetic.
         self._drift = {False: 1.0, True: 1.0}
-        for work, seconds in samples:
-            self._remember(work, seconds)
-        self._fit()
+
+    def fitted(self, work: Work) -> float:
+        return max(1e-9, float(sum(map(mul, self._weights, features(work, self._knee)))))
 
     def predict(self, work: Work) -> float:
-        return self._fitted(work) * self._drift[work.tokens > _KNEE]
+        return self.fitted(work) * self._drift[work.tokens > _KNEE]
 
     def observe(self, work: Work, seconds: float) -> None:
         # Clipped, so that one pause of the whole process is not taken for a slow machine.
         surprise = min(max(seconds / self.predict(work), 0.5), 2.0)
         self._drift[work.tokens > _KNEE] *= surprise**_DRIFT_RATE
+
+
+class FittedCost(LinearCost):
+    """Refits its weights to recent steps of each shape.
+
+    Keeping samples by shape stops a long run of decode steps from erasing what is known of prompts.
+    """
+
+    def __init__(self, samples: Iterable[tuple[Work, float]]) -> None:
+        super().__init__([1.0] * len(TERMS))
+        self._samples: defaultdict[tuple[int, ...], deque[tuple[Work, float]]] = defaultdict(
+            lambda: deque(maxlen=_SAMPLES_PER_SHAPE)
+        )
+        self._steps = 0
+        for work, seconds in samples:
+            self._remember(work, seconds)
+        self._fit()
+
+    def observe(self, work: Work, seconds: float) -> None:
+        super().observe(work, seconds)
         self._remember(work, seconds)
         self._steps += 1
         if self._steps % _STEPS_PER_FIT == 0:
-            before = self._fitted(work)
+            before = self.fitted(work)
             self._fit()
-            self._drift[work.tokens > _KNEE] *= before / self._fitted(work)
-
-    def _fitted(self, work: Work) -> float:
-        return max(1e-9, float(sum(map(mul, self._weights, _features(work)))))
+            self._drift[work.tokens > _KNEE] *= before / self.fitted(work)
 
     def _remember(self, work: Work, seconds: float) -> None:
         shape = tuple(count.bit_length() for count in (work.tokens, work.context // 512))
@@ -97,16 +122,9 @@ class FittedCost:
 
     def _fit(self) -> None:
         typical = [
-            sorted(samples, key=lambda s: s[1] / self._fitted(s[0]))[(len(samples) - 1) // 2]
+            sorted(samples, key=lambda s: s[1] / self.fitted(s[0]))[(len(samples) - 1) // 2]
             for samples in self._samples.values()
         ]
         # Dividing each row by its time makes the error relative.
-        rows = np.array([[f / seconds for f in _features(work)] for work, seconds in typical])
-        scale = np.maximum(rows.max(axis=0), 1e-30)
-        used = np.ones(len(scale), dtype=bool)
-        while True:
-            weights = np.linalg.lstsq(rows * used / scale, np.ones(len(rows)))[0] * used
-            if weights.min() >= 0:
-                break
-            used[weights.argmin()] = False
-        self._weights = (weights / scale).tolist()
+        rows = np.array([[f / seconds for f in features(work, _KNEE)] for work, seconds in typical])
+        self._weights = fit_non_negative(rows, np.ones(len(rows)))

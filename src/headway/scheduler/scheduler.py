@@ -69,6 +69,23 @@ class Scheduler:
         if end > sequence.next_output:
             sequence.next_output = end
 
+    def steady_steps(self, most: int) -> int:
+        """For how many steps, up to `most`, the plan can only be one token for each stream.
+
+        It holds until something arrives, is cancelled or runs out of time.
+        """
+        closed = self.config.batching == "static" or len(self.running) >= self.config.slots
+        if self.preempted or (self.waiting and not closed):
+            return 0
+        for sequence in self.running:
+            if not is_streaming(sequence):
+                return 0
+            most = min(most, sequence.max_length - len(sequence.tokens) - 1)
+        shortfall, available = self.cache.shortfall, self.cache.pool.available
+        while most and sum(shortfall(s, s.computed + most) for s in self.running) > available:
+            most //= 2
+        return most
+
     def finish(
         self, sequence: Sequence, finish: Finish, now: float, error: HeadwayError | None = None
     ) -> None:

@@ -125,7 +125,7 @@ class Metrics(Observer):
 
     def _busy_ratio(self) -> float:
         now, current = self._engine.clock(), self._engine.current_step
-        spans = [*self._recent_steps.copy(), *([(current[0], now)] if current else [])]
+        spans = [*self._recent_steps.copy(), *([(current.started_at, now)] if current else [])]
         busy = sum(max(0.0, end - max(start, now - _BUSY_WINDOW)) for start, end in spans)
         return min(1.0, busy / _BUSY_WINDOW)
 

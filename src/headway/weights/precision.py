@@ -12,8 +12,8 @@ Quantization = Literal["none", "int8", "int4"]
 Precision = Literal["f32", "f16", "bf16", "int8", "int4"]
 
 # Bits a weight, with its share of the scales.
-_BITS: dict[Precision, float] = {"f32": 32, "f16": 16, "bf16": 16, "int8": 8.06, "int4": 4.25}
-_INT4_MEAN_BITS = 5.1
+BITS: dict[Precision, float] = {"f32": 32, "f16": 16, "bf16": 16, "int8": 8.06, "int4": 4.25}
+INT4_MEAN_BITS = 5.1
 _FLOATS: dict[str, Precision] = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 
@@ -28,9 +28,9 @@ def choose_precisions(
         return {matrix: _stored_precision(matrix, checkpoint) for matrix in program.matrices}
     precisions: dict[Matrix, Precision] = dict.fromkeys(program.matrices, quantization)
     if quantization == "int4":
-        spare = (_INT4_MEAN_BITS - _BITS["int4"]) * sum(matrix.size for matrix in precisions)
+        spare = (INT4_MEAN_BITS - BITS["int4"]) * sum(matrix.size for matrix in precisions)
         for matrix in _most_sensitive(program):
-            if (extra := (_BITS["int8"] - _BITS["int4"]) * matrix.size) <= spare:
+            if (extra := (BITS["int8"] - BITS["int4"]) * matrix.size) <= spare:
                 precisions[matrix] = "int8"
                 spare -= extra
     return precisions
@@ -51,7 +51,7 @@ def _most_sensitive(program: Program) -> list[Matrix]:
 
 
 def estimate_bytes(precisions: dict[Matrix, Precision]) -> int:
-    return int(sum(matrix.size * _BITS[held] for matrix, held in precisions.items()) / 8)
+    return int(sum(matrix.size * BITS[held] for matrix, held in precisions.items()) / 8)
 
 
 def _stored_precision(matrix: Matrix, checkpoint: Checkpoint) -> Precision:

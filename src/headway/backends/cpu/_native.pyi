@@ -8,6 +8,7 @@ TILE_TOKENS: int
 LOGIT_ROWS: int
 
 def instruction_sets() -> list[str]: ...
+def measure_hardware(instruction_set: str, threads: int, /) -> list[float]: ...
 
 class Format(enum.Enum):
     f32 = 0

@@ -1,6 +1,8 @@
 """What this process may use of the machine: instruction set, cores and memory."""
 
 import os
+import platform
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,6 +20,16 @@ def instruction_set() -> str:
     if chosen not in available:
         raise OptionError(f"HEADWAY_ISA is {chosen!r}, but this CPU runs {', '.join(available)}")
     return chosen
+
+
+def describe(threads: int | None = None) -> str:
+    name = re.search(r"model name\s*: (.*)", _read(_ROOT / "proc/cpuinfo"))
+    return f"{threads or default_threads()} cores of {name[1] if name else platform.machine()}"
+
+
+def measure_limits() -> list[float]:
+    """Bytes read a second, then int8 and 16-bit operations a second."""
+    return _native.measure_hardware(instruction_set(), default_threads())
 
 
 def default_threads(root: Path = _ROOT) -> int:

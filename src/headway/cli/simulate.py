@@ -1,0 +1,43 @@
+"""`headway simulate`."""
+
+from typing import Annotated
+
+import typer
+
+from headway.assembly.load import progress_bar
+from headway.assembly.options import Options
+from headway.cli.flags import flags_for
+from headway.cli.output import Output, check_writable
+from headway.planning.workloads.options import WorkloadOptions, make_workload
+
+
+@flags_for("output")
+@flags_for("options", "Records", "chat_template", "device")
+@flags_for("load")
+def simulate(
+    *,
+    profile: Annotated[
+        str, typer.Option(help="A file from `calibrate`, a device such as h100, or unit.")
+    ],
+    model: Annotated[str | None, typer.Option(help="For a device: a model or its config.")] = None,
+    replicas: Annotated[
+        int, typer.Option(min=1, max=1024, help="Servers that share the load.")
+    ] = 1,
+    load: WorkloadOptions,
+    options: Options,
+    output: Output,
+) -> None:
+    """Replay a workload through the real scheduler, on a virtual clock."""
+    from headway.planning import simulator
+    from headway.planning.machine import UNIT, find_machine
+    from headway.planning.report import Targets
+    from headway.web.run_sheets import simulation_sheet
+
+    check_writable(output.html, load.workload, profile, model)
+    machine, workload = find_machine(profile, model, options), make_workload(load)
+    config = machine.limits(options, workload)
+    with progress_bar() as bar:
+        task = bar.add_task("Simulating", total=len(workload.requests))
+        result = simulator.simulate(workload, machine, config, replicas, lambda: bar.advance(task))
+    targets = Targets(options.ttft_budget_ms, options.itl_budget_ms)
+    output.show(simulation_sheet(result, machine, targets, list_steps=profile == UNIT))

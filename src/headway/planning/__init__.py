@@ -1,0 +1,1 @@
+"""Answers how many users a machine can serve: by bound, by simulation and by measurement."""

@@ -1,0 +1,94 @@
+"""A model as planning sees it: bytes to hold, bytes to read and arithmetic to do."""
+
+from dataclasses import dataclass
+
+from headway.core.errors import ModelError
+from headway.models.anatomy import Parameters, count_parameters, read_footprint, stored_bytes
+from headway.models.config import Config
+from headway.models.layout import text_config
+from headway.models.state import Footprint, KvDtype
+from headway.scheduler.cost import Work
+from headway.weights.precision import BITS, INT4_MEAN_BITS, Quantization
+from headway.weights.source import find_config, stored_size
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str
+    footprint: Footprint
+    max_context: int | None
+    weight_bytes: int
+    weights_from: str
+    parameters: Parameters | None
+    expert_bytes: float = 0
+    unread_bytes: float = 0
+
+    def bytes_read(self, work: Work) -> float:
+        weights = self.weight_bytes - self.unread_bytes
+        if self.parameters:
+            weights -= self.expert_bytes * (1 - self.parameters.experts_touched(work.tokens))
+        requests = max(1, work.outputs)
+        return weights + requests * self.footprint.held(work.context // requests).total
+
+    def operations(self, work: Work) -> float | None:
+        if not (counts := self.parameters):
+            return None
+        pairs = work.context + work.pairs
+        return (
+            2 * (work.tokens * counts.per_token + work.outputs * counts.head)
+            + pairs * counts.full_pair_operations
+            + min(pairs, work.tokens * self.footprint.window) * counts.sliding_pair_operations
+        )
+
+
+def _bits(config: Config, quantization: Quantization) -> tuple[float, float, float]:
+    """Bits a weight: in dense layers, in experts, and in embeddings."""
+    if quantization != "none":
+        bits = INT4_MEAN_BITS if quantization == "int4" else BITS[quantization]
+        return bits, bits, bits
+    stored, scheme = 8.0 * stored_bytes(config), config.section("quantization_config")
+    if not scheme.fields:
+        return stored, stored, stored
+    method = scheme.text("quant_method", "an unnamed method")
+    if method == "mxfp4":
+        return stored, 4.25, stored
+    if method == "fp8":
+        return 8, 8, stored
+    if "bits" not in scheme.fields:
+        raise ModelError(f"the size of weights quantised with {method} is not known")
+    return scheme.count("bits") + 0.25, scheme.count("bits") + 0.25, stored
+
+
+def read_spec(
+    model: str,
+    *,
+    revision: str | None = None,
+    quantization: Quantization = "none",
+    kv_dtype: KvDtype = "auto",
+    weights: int | None = None,
+    kv_per_token: int | None = None,
+    state_size: int | None = None,
+) -> ModelSpec:
+    config = text_config(find_config(model, revision))
+    footprint = read_footprint(config, kv_dtype, kv_per_token, state_size)
+    context = config.count("max_position_embeddings", 0, most=2**28, least=0) or None
+    size, source = weights, "--weights"
+    if size is None and quantization == "none":
+        size, source = stored_size(model, revision), "the checkpoint's files"
+    try:
+        counts, (dense_bits, expert_bits, table_bits) = (
+            count_parameters(config),
+            _bits(config, quantization),
+        )
+    except ModelError as error:
+        if size is None:
+            raise ModelError(f"{error}; give the size of the weights with --weights") from error
+        return ModelSpec(model, footprint, context, size, source, None)
+    experts, table = counts.experts * expert_bits / 8, counts.table * table_bits / 8
+    counted = experts + table + (counts.dense * dense_bits + counts.head * table_bits) / 8
+    if size is None:
+        size, source = round(counted), "the config"
+    unread = table * size / counted if weights is None else 0
+    return ModelSpec(
+        model, footprint, context, size, source, counts, experts * size / counted, unread
+    )
