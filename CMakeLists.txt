@@ -19,12 +19,14 @@ add_library(engine STATIC
   ${instruction_sets}
   native/attention_plan.cpp
   native/batch.cpp
+  native/experts.cpp
   native/hardware.cpp
   native/isa/dispatch.cpp
   native/memory.cpp
   native/model.cpp
   native/runner.cpp
   native/sampler.cpp
+  native/state.cpp
   native/thread_pool.cpp)
 target_include_directories(engine INTERFACE native PRIVATE native)
 target_link_libraries(engine PUBLIC Threads::Threads)

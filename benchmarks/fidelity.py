@@ -43,7 +43,8 @@ def headway_logits(model: Model, tokens: list[int]) -> Logits:
     """Drives the executor directly, since no public call returns a whole distribution."""
     executor, block_size = model.engine.executor, model.engine.scheduler.config.block_size
     sequence = Sequence("", [*tokens, 0], len(tokens) + 1, SamplingParams(prompt_logprobs=0))
-    sequence.pages = list(range(pages_for(len(tokens), block_size)))
+    sequence.slot = 0
+    sequence.pages = sequence.window_pages = list(range(pages_for(len(tokens), block_size)))
     rows = []
     for start in range(0, len(tokens), LOGIT_ROWS):
         end = min(start + LOGIT_ROWS, len(tokens))

@@ -25,7 +25,8 @@ def ceilings(program: Program, width: str, limits: Limits) -> dict[str, float]:
     """Tokens a second if reading and arithmetic overlapped perfectly and nothing else cost time."""
     head = program.head.size
     body = sum(m.size for m in program.matrices if m.role is not ops.Role.EMBEDDING)
-    heads = sum(op.query_heads for op in program.ops if isinstance(op, ops.Attention))
+    layers = [op for op in program.ops if isinstance(op, ops.Attention)]
+    heads = sum(op.query_heads for op in layers)
     weight_bytes = (head + body) * (1 if width == "int8" else 2)
     peak = limits.int8_per_second if width == "int8" else limits.bf16_per_second
 
@@ -35,10 +36,12 @@ def ceilings(program: Program, width: str, limits: Limits) -> dict[str, float]:
             first, end = 0 if prompts else prompt, prompt + (reply - 1) * replies
             steps, tokens = end - prompt, end - first
             read += steps * weight_bytes / USERS.get(name, 1)
-            read += steps * (prompt + end) / 2 * program.kv.bytes_per_token()
+            read += (
+                steps * (prompt + end) / 2 * 4 * len(layers) * program.kv_heads * program.head_dim
+            )
             arithmetic += 2 * (tokens * body + (steps + prompts) * head) / peak
             pairs = tokens * (first + end) / 2
-            arithmetic += 4 * pairs * heads * program.kv.head_dim / limits.bf16_per_second
+            arithmetic += 4 * pairs * heads * program.head_dim / limits.bf16_per_second
         return max(read / limits.bytes_per_second, arithmetic)
 
     def prefill(name: str) -> float:

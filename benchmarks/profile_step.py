@@ -20,7 +20,8 @@ def profile(model: Model, sequences: int, tokens: int, context: int) -> dict[str
     each, plan = pages_for(context, size), []
     for index in range(sequences):
         sequence = Sequence("", list(range(context)), context + 1, SamplingParams(top_k=40))
-        sequence.pages = list(range(index * each, (index + 1) * each))
+        sequence.slot = index
+        sequence.pages = sequence.window_pages = list(range(index * each, (index + 1) * each))
         # Pages that were never written all read as one page of zeros, which is always cached.
         executor.run([Chunk(sequence, at, at + 1) for at in range(0, context - 1, 2 * size)])
         plan.append(Chunk(sequence, context - tokens, context))

@@ -10,14 +10,15 @@ constexpr int kTasksPerThread = 4;
 
 }  // namespace
 
-AttentionPlan::AttentionPlan(const Batch& batch, const KvCache& cache, int query_heads, int threads,
-                             Scratch& partials)
+AttentionPlan::AttentionPlan(const Batch& batch, Kind kind, const KvCache& cache, int query_heads,
+                             int threads, Scratch& partials)
     : query_heads(query_heads) {
   const int group = query_heads / cache.heads;
   const int task_tokens = std::max(1, kTaskQueries / group);
   int64_t work = 0;
   for (const Batch::Span& span : batch.spans) {
-    work += int64_t{cache.heads} * span.tokens * ceil_div(span.start + span.tokens, kSegmentTokens);
+    const int seen = span.start + span.tokens - cache.first_visible(span.start);
+    work += int64_t{cache.heads} * span.tokens * ceil_div(seen, kSegmentTokens);
   }
   const int64_t fair_work =
       threads == 1 ? work : ceil_div<int64_t>(work, threads * kTasksPerThread);
@@ -27,11 +28,13 @@ AttentionPlan::AttentionPlan(const Batch& batch, const KvCache& cache, int query
     const int end = span.start + span.tokens;
     for (int head = 0; head < cache.heads; ++head) {
       const auto cut = [&](int from, int to) {
-        return AttentionTask{.tiles = &batch.tiles[span.first_tile],
+        return AttentionTask{.tiles = span.tiles[kind].data(),
+                             .dropped_tiles = span.dropped_tiles[kind],
                              .head = head,
                              .first_row = span.first_row + from - span.start,
                              .first_position = from,
                              .tokens = to - from,
+                             .first_segment = cache.first_visible(from) / kSegmentTokens,
                              .end_segment = ceil_div(to, kSegmentTokens)};
       };
       if (span.tokens <= task_tokens) {
@@ -50,12 +53,12 @@ AttentionPlan::AttentionPlan(const Batch& batch, const KvCache& cache, int query
 
   // One token with a long context would leave threads idle, so its segments are shared out.
   const auto is_split = [&](const AttentionTask& task) {
-    return task.tokens == 1 && task.end_segment > fair_work;
+    return task.tokens == 1 && task.segments() > fair_work;
   };
   const size_t segment_floats = size_t{1} * group * partial_floats(cache.padded_dim());
   size_t floats = 0;
   for (const AttentionTask& task : whole)
-    floats += is_split(task) * task.end_segment * segment_floats;
+    floats += is_split(task) * task.segments() * segment_floats;
   float* next_partials = partials.reserve<float>(floats);
   for (AttentionTask task : whole) {
     most_queries = std::max(most_queries, task.tokens * group);
@@ -63,14 +66,15 @@ AttentionPlan::AttentionPlan(const Batch& batch, const KvCache& cache, int query
       attends.push_back(task);
       continue;
     }
-    const int segments = task.end_segment;
+    const int segments = task.segments();
     task.partials = std::exchange(next_partials, next_partials + segments * segment_floats);
     combines.push_back(task);
     const int parts = static_cast<int>(ceil_div<int64_t>(segments, fair_work));
     for (int part = 0; part < parts; ++part) {
       AttentionTask& piece = attends.emplace_back(task);
-      piece.first_segment = split_point(segments, parts, part);
-      piece.end_segment = split_point(segments, parts, part + 1);
+      piece.first_segment += split_point(segments, parts, part);
+      piece.end_segment = task.first_segment + split_point(segments, parts, part + 1);
+      piece.partials += (piece.first_segment - task.first_segment) * segment_floats;
       piece.stores = task.stores && part == parts - 1;
     }
   }

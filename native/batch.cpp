@@ -23,27 +23,36 @@ void check_draw(const Draw& draw, int vocabulary) {
 
 }  // namespace
 
-Batch::Batch(const std::vector<Chunk>& chunks, int vocabulary, int pages, int page_tokens) {
-  const int page_tiles = page_tokens / kTileTokens;
+Batch::Batch(const std::vector<Chunk>& chunks, int vocabulary, const PoolShape& pool, int window) {
+  const int page_tiles = pool.page_tokens / kTileTokens;
   for (const Chunk& chunk : chunks) {
     require(!chunk.tokens.empty(), "a chunk is empty");
     require(tokens.size() + chunk.tokens.size() <= kMaxRows, "the step has too many tokens");
     require(chunk.start >= 0 && chunk.start < kMaxPosition, "a chunk's position is out of range");
     require(all_below(chunk.tokens, vocabulary) && all_below(chunk.targets, vocabulary),
             "a token is outside the vocabulary");
-    require(all_below(chunk.pages, pages), "a page is outside the pool");
     const int count = static_cast<int>(chunk.tokens.size()), end = chunk.start + count;
-    require(chunk.pages.size() * page_tokens >= static_cast<size_t>(end),
-            "a chunk has too few pages");
     const size_t wanted = chunk.targets.size() + chunk.draw.has_value();
     require(wanted <= chunk.tokens.size(), "a chunk has more outputs than tokens");
     if (chunk.draw) check_draw(*chunk.draw, vocabulary);
 
-    spans.push_back({static_cast<int>(tokens.size()), chunk.start, count, tiles.size()});
+    spans.push_back({static_cast<int>(tokens.size()), chunk.start, count, &chunk, {}, {}});
     tokens.insert(tokens.end(), chunk.tokens.begin(), chunk.tokens.end());
     for (int position = chunk.start; position < end; ++position) positions.push_back(position);
-    for (int tile = 0; tile < ceil_div(end, kTileTokens); ++tile) {
-      tiles.push_back(chunk.pages[tile / page_tiles] * page_tiles + tile % page_tiles);
+    for (Kind kind : {kFull, kWindow}) {
+      if (pool.pages[kind] == 0) continue;
+      const std::vector<int>& pages = kind == kFull ? chunk.pages : chunk.window_pages;
+      const int64_t dropped = kind == kFull ? 0 : chunk.window_start;
+      require(all_below(pages, pool.pages[kind]), "a page is outside the pool");
+      require(dropped >= 0 && dropped * pool.page_tokens <= std::max(0, chunk.start - window + 1) &&
+                  (dropped + std::ssize(pages)) * pool.page_tokens >= end,
+              "a chunk has too few pages");
+      const int first = spans.back().dropped_tiles[kind] = static_cast<int>(dropped) * page_tiles;
+      std::vector<int>& tiles = spans.back().tiles[kind];
+      tiles.resize(ceil_div(end, kTileTokens) - first);
+      for (int i = 0; i < std::ssize(tiles); ++i) {
+        tiles[i] = pages[i / page_tiles] * page_tiles + i % page_tiles;
+      }
     }
     int row = static_cast<int>(tokens.size() - wanted);
     for (int target : chunk.targets) outputs.push_back({row++, &chunk, target});

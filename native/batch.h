@@ -1,6 +1,7 @@
 // What a step is asked to do, and what it returns.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -8,6 +9,13 @@
 #include "kv_cache.h"
 
 namespace headway {
+
+enum Kind { kFull, kWindow, kSlot, kKinds };
+
+struct PoolShape {
+  std::array<int, kKinds> pages;
+  int page_tokens;
+};
 
 struct Sampling {
   float temperature = 1;
@@ -37,6 +45,10 @@ struct Chunk {
   std::vector<int> targets;
   std::optional<Draw> draw;
   int top_logprobs = -1;  // Negative if no logprobs are wanted.
+  std::vector<int> window_pages;
+  int window_start = 0;  // The pages that have left the window.
+  int slot = -1;
+  std::vector<std::pair<int, int>> snapshots;  // A position, and the slot for the state there.
 };
 
 struct Output {
@@ -51,7 +63,10 @@ struct Batch {
     int first_row;
     int start;
     int tokens;
-    size_t first_tile;
+    const Chunk* chunk;
+    // For each KV cache: its tiles, after those that have left the window.
+    std::array<std::vector<int>, 2> tiles;
+    std::array<int, 2> dropped_tiles;
   };
   struct Wanted {
     int row;
@@ -59,11 +74,10 @@ struct Batch {
     int target;  // Negative for a draw.
   };
 
-  Batch(const std::vector<Chunk>& chunks, int vocabulary, int pages, int page_tokens);
+  Batch(const std::vector<Chunk>& chunks, int vocabulary, const PoolShape& pool, int window);
 
   std::vector<int> tokens;
   std::vector<int> positions;
-  std::vector<int> tiles;
   std::vector<Span> spans;
   std::vector<Wanted> outputs;
 };

@@ -63,15 +63,18 @@ NB_MODULE(_native, m) {
   nb::enum_<Epilogue>(m, "Epilogue")
       .value("store", Epilogue::store)
       .value("add", Epilogue::add)
-      .value("silu_gate", Epilogue::silu_gate);
+      .value("silu_gate", Epilogue::silu_gate)
+      .value("gelu_gate", Epilogue::gelu_gate);
 
   nb::class_<Sampling>(m, "Sampling")
       .def(nb::init<float, int, float, float, float, float, float,
                     std::vector<std::pair<int, float>>>());
   nb::class_<Draw>(m, "Draw").def(nb::init<Sampling, double, Ids, Ids, int>());
   nb::class_<Chunk>(m, "Chunk")
-      .def(nb::init<Ids, int, Ids, Ids, std::optional<Draw>, int>(), "tokens"_a, "start"_a,
-           "pages"_a, "targets"_a, "draw"_a.none(), "top_logprobs"_a);
+      .def(nb::init<Ids, int, Ids, Ids, std::optional<Draw>, int, Ids, int, int,
+                    std::vector<std::pair<int, int>>>(),
+           "tokens"_a, "start"_a, "pages"_a, "targets"_a, "draw"_a.none(), "top_logprobs"_a,
+           "window_pages"_a, "window_start"_a, "slot"_a, "snapshots"_a);
 
   nb::class_<Model>(m, "Model")
       .def(nb::init<const std::string&, int, int, int, int>())
@@ -83,12 +86,17 @@ NB_MODULE(_native, m) {
       .def("norm", &Model::norm)
       .def("linear", &Model::linear)
       .def("attention", &Model::attention)
+      .def("convolution", &Model::convolution)
+      .def("delta_rule", &Model::delta_rule)
+      .def("experts", &Model::experts)
       .def("select", &Model::select)
       .def("sample", &Model::sample)
       .def_prop_ro("weight_bytes", &Model::weight_bytes);
 
   nb::class_<Runner>(m, "Runner")
-      .def(nb::init<Model&, int, int, bool>(), nb::keep_alive<1, 2>())
+      .def(nb::init<Model&, std::array<int, kKinds>, int, bool>(), nb::keep_alive<1, 2>())
+      .def("copy_slot", &Runner::copy_slot)
+      .def("release", &Runner::release)
       .def("step", step)
       .def("last_logits", last_logits)
       .def("take_profile", &Runner::take_profile);

@@ -15,10 +15,13 @@
 
 #include "kv_cache.h"
 #include "matrix.h"
+#include "recurrent.h"
 
 namespace headway {
 
-enum class Epilogue { store, add, silu_gate };
+enum class Epilogue { store, add, silu_gate, gelu_gate };
+
+constexpr bool is_gated(Epilogue epilogue) { return epilogue >= Epilogue::silu_gate; }
 
 struct Product {
   const Matrix* matrix;
@@ -34,15 +37,28 @@ struct AttentionLayer {
   int layer;
   int query_heads;
   float scale;
+  bool gated;                          // Each query head is followed by a gate for its output.
+  const float *query_gain, *key_gain;  // Null if heads are not normalised.
+  float epsilon;
   int rotary_pairs;
   Rows rotary;  // A row's cosines, then its sines.
   Rows qkv;
   Rows out;
+
+  // Heads are numbered through queries, keys and values.
+  const float* head(int row, int index) const {
+    return qkv[row] + (index + gated * std::min(index, query_heads)) * cache->head_dim;
+  }
 };
 
 // Consecutive tokens of one sequence, for one KV head and the query heads that share it.
 struct AttentionTask {
+  int segments() const { return end_segment - first_segment; }
+  // A tile that has left the window is never weighed, so the first that is left stands in for it.
+  int tile(int index) const { return tiles[std::max(0, index - dropped_tiles)]; }
+
   const int* tiles;
+  int dropped_tiles;
   int head;
   int first_row;
   int first_position;
@@ -70,12 +86,18 @@ struct Kernels {
   // `totals` has room for `panel` floats a row.
   void (*multiply)(const Product& product, int panel, int first_row, int end_row, float* totals);
 
-  void (*rms_norm)(const float* in, const float* gain, int width, float epsilon, float* out);
+  void (*rms_norm)(const float* in, const float* gain, int width, float epsilon, float* out,
+                   bool accumulate);
 
   size_t (*attention_scratch_bytes)(const KvCache& cache, int queries);
   void (*store_kv)(const AttentionLayer& layer, const AttentionTask& task, std::byte* scratch);
   void (*attend)(const AttentionLayer& layer, const AttentionTask& task, std::byte* scratch);
   void (*combine)(const AttentionLayer& layer, const AttentionTask& task, std::byte* scratch);
+
+  void (*convolve)(const ConvolutionLayer& layer, const RecurrentTask& task, int first_channel,
+                   int end_channel);
+  // `scratch` has room for `token_floats` a token.
+  void (*delta_rule)(const DeltaLayer& layer, const RecurrentTask& task, int head, float* scratch);
 
   // Logits come in blocks of kRowAlignment.
   void (*block_maxima)(const float* logits, int blocks, float* maxima);

@@ -16,23 +16,26 @@ constexpr int kSegmentTokens = 256;
 // value. Tiles are grouped in slabs, within which one head's tiles are contiguous: reads stream,
 // and memory is touched a slab at a time.
 struct KvCache {
-  static constexpr size_t kSlabTiles = 32;
-
+  int first_visible(int position) const {
+    return window && position >= window ? position - window + 1 : 0;
+  }
   int padded_dim() const { return round_up(head_dim, 16); }
   size_t key_bytes() const { return size_t{kTileTokens} * padded_dim() * (int8 ? 1 : 2); }
   size_t tile_bytes() const { return 2 * (key_bytes() + (int8 ? kTileTokens * sizeof(float) : 0)); }
   size_t bytes() const {
-    return round_up<size_t>(tiles, kSlabTiles) * layers * heads * tile_bytes();
+    return round_up<size_t>(tiles, slab_tiles) * layers * heads * tile_bytes();
   }
 
-  std::byte* tile(int layer, int head, size_t index) const {
-    const size_t stream = (index / kSlabTiles * layers + layer) * heads + head;
-    return data + (stream * kSlabTiles + index % kSlabTiles) * tile_bytes();
+  std::byte* tile(int layer, int head, unsigned index) const {
+    const size_t stream = (size_t{index / slab_tiles} * layers + layer) * heads + head;
+    return data + (stream * slab_tiles + index % slab_tiles) * tile_bytes();
   }
 
   int layers = 0;
   int heads = 0;
   int head_dim = 0;
+  int window = 0;  // How many tokens a query sees, its own among them; zero for all.
+  unsigned slab_tiles = 32;
   bool int8 = false;
   int tiles = 0;
   std::byte* data = nullptr;

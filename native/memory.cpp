@@ -1,6 +1,7 @@
 #include "memory.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <new>
@@ -14,13 +15,14 @@ constexpr size_t kArenaStep = size_t{256} << 20;
 
 }  // namespace
 
-Mapping::Mapping(size_t bytes) : size_(round_up(bytes, kHugePage)) {
+Mapping::Mapping(size_t bytes, [[maybe_unused]] bool huge_pages)
+    : size_(round_up(bytes, kHugePage)) {
   base_ = mmap(nullptr, size_ + kHugePage, PROT_READ | PROT_WRITE,
                MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (base_ == MAP_FAILED) throw std::bad_alloc();
   data_ = reinterpret_cast<std::byte*>(round_up(reinterpret_cast<size_t>(base_), kHugePage));
 #ifdef MADV_HUGEPAGE
-  madvise(data_, size_, MADV_HUGEPAGE);
+  madvise(data_, size_, huge_pages ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 #endif
 }
 
@@ -35,6 +37,12 @@ Mapping& Mapping::operator=(Mapping&& other) noexcept {
 
 Mapping::~Mapping() {
   if (base_) munmap(base_, size_ + kHugePage);
+}
+
+void Mapping::release(size_t offset, size_t bytes) {
+  const size_t page = sysconf(_SC_PAGESIZE);
+  const size_t first = round_up(offset, page), end = (offset + bytes) / page * page;
+  if (first < end) madvise(data_ + first, end - first, MADV_DONTNEED);
 }
 
 std::byte* Arena::allocate(size_t bytes) {

@@ -6,17 +6,20 @@
 
 namespace headway {
 
-// Zeroed memory on huge pages, which costs nothing until it is touched.
+// Zeroed memory, which costs nothing until it is touched.
 class Mapping {
  public:
   Mapping() = default;
-  explicit Mapping(size_t bytes);
+  explicit Mapping(size_t bytes, bool huge_pages = true);
   Mapping(Mapping&& other) noexcept;
   Mapping& operator=(Mapping&& other) noexcept;
   ~Mapping();
 
   std::byte* data() const { return data_; }
   size_t size() const { return size_; }
+
+  // Returns to the system the whole pages within a range.
+  void release(size_t offset, size_t bytes);
 
  private:
   void* base_ = nullptr;

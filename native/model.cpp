@@ -10,6 +10,13 @@ constexpr int kPackRows = 16;
 
 bool is_width(int width) { return width > 0 && width <= kMaxWidth; }
 
+bool is_small(int64_t size) { return size > 0 && size <= 1024; }
+
+std::vector<float> padded(std::vector<float> values) {
+  values.resize(round_up<size_t>(values.size(), kRowAlignment));
+  return values;
+}
+
 int packed_column(const Matrix& matrix, int output, bool up_half) {
   const int width = matrix.outputs_per_panel();
   return output / width * matrix.panel + up_half * width + output % width;
@@ -17,14 +24,15 @@ int packed_column(const Matrix& matrix, int output, bool up_half) {
 
 }  // namespace
 
-Model::Model(const std::string& instruction_set, int threads, int kv_layers, int kv_heads,
-             int head_dim)
+Model::Model(const std::string& instruction_set, int threads, int kv_heads, int head_dim,
+             int window)
     : kernels_(kernels_for(instruction_set)),
       pool_(threads),
-      kv_shape_{.layers = kv_layers, .heads = kv_heads, .head_dim = head_dim} {
-  for (int size : {kv_layers, kv_heads, head_dim}) {
-    require(size > 0 && size <= 1024, "KV layers, heads and head size must be from 1 to 1024");
-  }
+      kv_shapes_{{{.heads = kv_heads, .head_dim = head_dim},
+                  {.heads = kv_heads, .head_dim = head_dim, .window = window}}} {
+  require(is_small(kv_heads) && is_small(head_dim),
+          "KV heads and their size must be from 1 to 1024");
+  require(window >= 0, "the window is negative");
 }
 
 int Model::add_buffer(int width) {
@@ -41,11 +49,11 @@ int Model::add_matrix(int outputs, int inputs, Format format, bool gated) {
   return static_cast<int>(matrices_.size()) - 1;
 }
 
-int Model::add_rotary(std::vector<float> frequencies) {
+int Model::add_rotary(std::vector<float> frequencies, float scale) {
   require(!complete_, "the program is already complete");
-  require(2 * frequencies.size() <= static_cast<size_t>(kv_shape_.head_dim),
+  require(2 * frequencies.size() <= static_cast<size_t>(kv_shapes_[kFull].head_dim),
           "there are more rotary dimensions than a head has");
-  rotaries_.push_back(std::move(frequencies));
+  rotaries_.push_back({std::move(frequencies), scale});
   return static_cast<int>(rotaries_.size()) - 1;
 }
 
@@ -70,27 +78,24 @@ void Model::pack(int index, int first, bool up_half, const void* rows, Format fo
   pool_.rest();
 }
 
-void Model::embed(int matrix, int target) {
+void Model::embed(int matrix, int target, float scale) {
   require(matrix_at(matrix).inputs == width_of(target), "the embedding does not fit its buffer");
   use_vocabulary(matrix_at(matrix));
-  append(EmbedOp{matrix, target});
+  append(EmbedOp{matrix, target, scale});
 }
 
-void Model::norm(int source, int target, std::vector<float> gain, float epsilon) {
+void Model::norm(int source, int target, std::vector<float> gain, float epsilon, bool accumulate) {
   const int width = width_of(source);
   require(width_of(target) == width && gain.size() == static_cast<size_t>(width),
           "the norm does not fit its buffers");
-  gain.resize(round_up(width, kRowAlignment));
-  append(NormOp{source, target, std::move(gain), epsilon});
+  append(NormOp{source, target, padded(std::move(gain)), epsilon, accumulate});
 }
 
 void Model::linear(int source, int target, int index, const std::vector<float>& bias,
                    Epilogue epilogue) {
   const Matrix& matrix = matrix_at(index);
-  require(matrix.inputs == width_of(source) && matrix.outputs == width_of(target),
-          "the matrix does not fit its buffers");
-  require(matrix.gated == (epilogue == Epilogue::silu_gate),
-          "the epilogue does not fit the matrix");
+  require(joins(index, source, target, is_gated(epilogue)),
+          "the matrix does not fit its buffers or its epilogue");
   std::vector<float> packed_bias;
   if (!bias.empty()) {
     const int biases = matrix.outputs * (1 + matrix.gated);
@@ -103,16 +108,67 @@ void Model::linear(int source, int target, int index, const std::vector<float>& 
   append(LinearOp{source, target, index, std::move(packed_bias), epilogue});
 }
 
-void Model::attention(int source, int target, int layer, int query_heads, float scale, int rotary) {
+void Model::attention(int source, int target, bool sliding, int query_heads, float scale,
+                      int rotary, bool gated, std::vector<float> query_gain,
+                      std::vector<float> key_gain, float epsilon) {
   require(!selected_, "attention needs every row, so it cannot follow their selection");
-  require(layer >= 0 && layer < kv_shape_.layers, "no such KV layer");
+  const Kind kind = sliding ? kWindow : kFull;
+  KvCache& shape = kv_shapes_[kind];
+  require(shape.layers < 1024 && (!sliding || shape.window), "no such KV layer");
   require(rotary >= 0 && static_cast<size_t>(rotary) < rotaries_.size(), "no such rotary table");
-  require(query_heads > 0 && query_heads <= 1024 && query_heads % kv_shape_.heads == 0,
+  require(is_small(query_heads) && query_heads % shape.heads == 0,
           "query heads must be a multiple of KV heads");
-  require(width_of(source) == (query_heads + 2 * kv_shape_.heads) * kv_shape_.head_dim &&
-              width_of(target) == query_heads * kv_shape_.head_dim,
+  require(width_of(source) == (query_heads * (1 + gated) + 2 * shape.heads) * shape.head_dim &&
+              width_of(target) == query_heads * shape.head_dim,
           "attention does not fit its buffers");
-  append(AttentionOp{source, target, layer, query_heads, scale, rotary});
+  require(query_gain.size() == key_gain.size() &&
+              (key_gain.empty() || std::ssize(key_gain) == shape.head_dim),
+          "the gains do not fit the heads");
+  append(AttentionOp{source, target, shape.layers++, query_heads, scale, rotary, kind, gated,
+                     padded(std::move(query_gain)), padded(std::move(key_gain)), epsilon});
+}
+
+void Model::convolution(int source, int target, const std::vector<float>& weights) {
+  const int channels = width_of(target), taps = static_cast<int>(weights.size() / channels);
+  require(is_small(taps) && weights.size() % channels == 0 && channels <= width_of(source) &&
+              source != target,
+          "the convolution does not fit its buffers");
+  const size_t stride = round_up(channels, 16);
+  std::vector<float> by_tap(taps * stride);
+  for (size_t i = 0; i < weights.size(); ++i) by_tap[i % taps * stride + i / taps] = weights[i];
+  append(
+      ConvolutionOp{source, target, taps, std::move(by_tap), reserve_state((taps - 1) * stride)});
+}
+
+void Model::delta_rule(int mixed, int projected, int target, int key_heads, int key_dim,
+                       std::vector<float> decay_rate, std::vector<float> step_bias,
+                       std::vector<float> gain, float epsilon) {
+  require(is_small(key_heads) && is_small(key_dim) && is_small(std::ssize(decay_rate)) &&
+              is_small(std::ssize(gain)) && step_bias.size() == decay_rate.size() &&
+              decay_rate.size() % key_heads == 0,
+          "the delta rule's heads are out of range");
+  const DeltaShape shape{key_heads, static_cast<int>(decay_rate.size()), key_dim,
+                         static_cast<int>(gain.size())};
+  require(width_of(mixed) == shape.channels() && width_of(target) == shape.outputs() &&
+              width_of(projected) == shape.channels() + shape.outputs() + 2 * shape.value_heads,
+          "the delta rule does not fit its buffers");
+  append(DeltaOp{mixed, projected, target, shape, std::move(decay_rate), std::move(step_bias),
+                 padded(std::move(gain)), epsilon, reserve_state(shape.state_floats())});
+}
+
+void Model::experts(int source, int scores, int gathered, int hidden, int target,
+                    std::vector<int> gate_ups, std::vector<int> downs, int active, bool normalise) {
+  require(std::ssize(gate_ups) == width_of(scores) && downs.size() == gate_ups.size() &&
+              active > 0 && active <= width_of(scores),
+          "the experts do not fit their router");
+  require(width_of(source) == width_of(gathered) && width_of(source) == width_of(target),
+          "the experts do not fit their buffers");
+  for (size_t i = 0; i < downs.size(); ++i) {
+    require(joins(gate_ups[i], gathered, hidden, true) && joins(downs[i], hidden, gathered, false),
+            "an expert does not fit its buffers");
+  }
+  append(ExpertsOp{source, scores, gathered, hidden, target, std::move(gate_ups), std::move(downs),
+                   active, normalise});
 }
 
 void Model::select(std::vector<int> buffers) {
@@ -138,6 +194,18 @@ int Model::width_of(int buffer) const {
 const Matrix& Model::matrix_at(int index) const {
   require(index >= 0 && static_cast<size_t>(index) < matrices_.size(), "no such matrix");
   return matrices_[index];
+}
+
+bool Model::joins(int index, int source, int target, bool gated) const {
+  const Matrix& matrix = matrix_at(index);
+  return matrix.inputs == width_of(source) && matrix.outputs == width_of(target) &&
+         matrix.gated == gated;
+}
+
+size_t Model::reserve_state(size_t floats) {
+  require(!selected_, "a recurrent layer needs every row, so it cannot follow their selection");
+  require(slot_floats_ + floats < size_t{1} << 32, "the recurrent state is too large");
+  return std::exchange(slot_floats_, slot_floats_ + floats);
 }
 
 void Model::use_vocabulary(const Matrix& matrix) {

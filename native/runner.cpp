@@ -3,8 +3,7 @@
 namespace headway {
 namespace {
 
-// Fewer rows than this are quicker done at once than handed to other threads.
-constexpr int kRowsPerTask = 4;
+constexpr int kChannelsPerTask = 512;
 
 // A slice of a panel needs this many rows to be worth reading the panel's weights again.
 constexpr int kRowsPerSlice = 12;
@@ -20,23 +19,14 @@ Rows reserve_rows(Scratch& memory, int rows, int width) {
 
 }  // namespace
 
-Runner::Runner(Model& model, int pages, int page_tokens, bool int8_cache)
+Runner::Runner(Model& model, std::array<int, kKinds> pages, int page_tokens, bool int8_cache)
     : model_(model),
       kernels_(model.kernels_),
       pool_(model.pool_),
-      pages_(pages),
-      page_tokens_(page_tokens),
-      cache_(model.kv_shape_),
+      state_(model.kv_shapes_, model.slot_floats_, {pages, page_tokens}, int8_cache),
       buffer_memory_(model.widths_.size() + model.rotaries_.size()),
       buffers_(buffer_memory_.size()) {
   require(model.complete_, "the program does not end by sampling");
-  require(page_tokens > 0 && page_tokens % kTileTokens == 0,
-          "a page must hold a multiple of 16 tokens");
-  require(pages > 0 && int64_t{pages} * page_tokens <= 1 << 30, "the pool's size is out of range");
-  cache_.int8 = int8_cache;
-  cache_.tiles = pages * (page_tokens / kTileTokens);
-  cache_memory_ = Mapping(cache_.bytes());
-  cache_.data = cache_memory_.data();
   samplers_.reserve(pool_.size());
   for (int thread = 0; thread < pool_.size(); ++thread) {
     samplers_.emplace_back(kernels_, model.vocabulary_);
@@ -45,7 +35,8 @@ Runner::Runner(Model& model, int pages, int page_tokens, bool int8_cache)
 
 std::vector<Output> Runner::step(const std::vector<Chunk>& chunks) {
   lap_start_ = Clock::now();
-  const Batch batch(chunks, model_.vocabulary_, pages_, page_tokens_);
+  const Batch batch(chunks, model_.vocabulary_, state_.pool(), state_.cache(kWindow).window);
+  state_.touch_ahead(batch, pool_);
   lay_out(batch);
   for (const Op& op : model_.ops_) {
     if (rows_ == 0) break;
@@ -59,35 +50,30 @@ void Runner::lay_out(const Batch& batch) {
   batch_ = &batch;
   rows_ = static_cast<int>(batch.tokens.size());
   logit_rows_ = 0;
-  plan_.reset();
+  plans_ = {};
+  recurrent_tasks_.clear();
+  for (const Batch::Span& span : batch.spans) {
+    if (model_.slot_floats_) recurrent_tasks_.push_back(state_.task(span));
+  }
   outputs_.assign(batch.outputs.size(), {});
   size_t index = 0;
   for (int width : model_.widths_) {
     buffers_[index] = reserve_rows(buffer_memory_[index], rows_, width);
     ++index;
   }
-  for (const std::vector<float>& frequencies : model_.rotaries_) {
-    const int pairs = static_cast<int>(frequencies.size());
+  for (const RotaryTable& rotary : model_.rotaries_) {
+    const int pairs = static_cast<int>(rotary.frequencies.size());
     const Rows table = buffers_[index] = reserve_rows(buffer_memory_[index], rows_, 2 * pairs);
     for_each_row(rows_, [&](int row) {
       for (int i = 0; i < pairs; ++i) {
-        const float angle = batch.positions[row] * frequencies[i];
-        table[row][i] = std::cos(angle);
-        table[row][pairs + i] = std::sin(angle);
+        const float angle = batch.positions[row] * rotary.frequencies[i];
+        table[row][i] = rotary.scale * std::cos(angle);
+        table[row][pairs + i] = rotary.scale * std::sin(angle);
       }
     });
     ++index;
   }
   lap("layout");
-}
-
-template <class Body>
-void Runner::for_each_row(int rows, const Body& body) {
-  const int tasks = std::min(ceil_div(rows, kRowsPerTask), 4 * pool_.size());
-  pool_.for_each(tasks, [&](int task, int) {
-    const int end = split_point(rows, tasks, task + 1);
-    for (int row = split_point(rows, tasks, task); row < end; ++row) body(row);
-  });
 }
 
 void Runner::reserve_thread_scratch(size_t bytes) {
@@ -97,7 +83,9 @@ void Runner::reserve_thread_scratch(size_t bytes) {
 
 void Runner::run(const EmbedOp& op) {
   for_each_row(rows_, [&](int row) {
-    kernels_.unpack(model_.matrices_[op.matrix], batch_->tokens[row], buffers_[op.target][row]);
+    float* out = buffers_[op.target][row];
+    kernels_.unpack(model_.matrices_[op.matrix], batch_->tokens[row], out);
+    for (int i = 0; i < model_.widths_[op.target]; ++i) out[i] *= op.scale;
   });
   lap("embed");
 }
@@ -105,7 +93,7 @@ void Runner::run(const EmbedOp& op) {
 void Runner::run(const NormOp& op) {
   for_each_row(rows_, [&](int row) {
     kernels_.rms_norm(buffers_[op.source][row], op.gain.data(), model_.widths_[op.source],
-                      op.epsilon, buffers_[op.target][row]);
+                      op.epsilon, buffers_[op.target][row], op.accumulate);
   });
   lap("norm");
 }
@@ -154,19 +142,26 @@ void Runner::multiply(Rows in, Product product) {
 }
 
 void Runner::run(const AttentionOp& op) {
-  if (!plan_ || plan_->query_heads != op.query_heads) {
-    plan_.emplace(*batch_, cache_, op.query_heads, pool_.size(), partials_);
+  const KvCache& cache = state_.cache(op.kind);
+  std::optional<AttentionPlan>& kept = plans_[op.kind];
+  if (!kept || kept->query_heads != op.query_heads) {
+    kept.emplace(*batch_, op.kind, cache, op.query_heads, pool_.size(), partials_[op.kind]);
   }
-  const AttentionPlan& plan = *plan_;
-  const AttentionLayer layer{.cache = &cache_,
-                             .layer = op.layer,
-                             .query_heads = op.query_heads,
-                             .scale = op.scale,
-                             .rotary_pairs = static_cast<int>(model_.rotaries_[op.rotary].size()),
-                             .rotary = buffers_[model_.widths_.size() + op.rotary],
-                             .qkv = buffers_[op.source],
-                             .out = buffers_[op.target]};
-  reserve_thread_scratch(kernels_.attention_scratch_bytes(cache_, plan.most_queries));
+  const AttentionPlan& plan = *kept;
+  const AttentionLayer layer{
+      .cache = &cache,
+      .layer = op.layer,
+      .query_heads = op.query_heads,
+      .scale = op.scale,
+      .gated = op.gated,
+      .query_gain = op.query_gain.empty() ? nullptr : op.query_gain.data(),
+      .key_gain = op.key_gain.data(),
+      .epsilon = op.epsilon,
+      .rotary_pairs = static_cast<int>(model_.rotaries_[op.rotary].frequencies.size()),
+      .rotary = buffers_[model_.widths_.size() + op.rotary],
+      .qkv = buffers_[op.source],
+      .out = buffers_[op.target]};
+  reserve_thread_scratch(kernels_.attention_scratch_bytes(cache, plan.most_queries));
   const auto run_all = [&](const std::vector<AttentionTask>& tasks, auto kernel) {
     pool_.for_each(static_cast<int>(tasks.size()), [&](int task, int thread) {
       kernel(layer, tasks[task], thread_scratch_ + thread * thread_scratch_bytes_);
@@ -177,6 +172,34 @@ void Runner::run(const AttentionOp& op) {
   run_all(plan.attends, kernels_.attend);
   run_all(plan.combines, kernels_.combine);
   lap("attention");
+}
+
+void Runner::run(const ConvolutionOp& op) {
+  const int channels = static_cast<int>(op.weights.size()) / op.taps;
+  const ConvolutionLayer layer{
+      channels,           op.taps, op.weights.data(), op.state_offset, buffers_[op.source],
+      buffers_[op.target]};
+  const int spans = static_cast<int>(recurrent_tasks_.size());
+  // Sequences vary fastest, so that each thread's run has its share of a long prompt.
+  pool_.for_each(spans * ceil_div(channels, kChannelsPerTask), [&](int task, int) {
+    const int first = task / spans * kChannelsPerTask;
+    kernels_.convolve(layer, recurrent_tasks_[task % spans], first,
+                      std::min(channels, first + kChannelsPerTask));
+  });
+  lap("convolution");
+}
+
+void Runner::run(const DeltaOp& op) {
+  const DeltaLayer layer{
+      op.shape,        op.decay_rate.data(), op.step_bias.data(),    op.gain.data(),     op.epsilon,
+      op.state_offset, buffers_[op.mixed],   buffers_[op.projected], buffers_[op.target]};
+  const int spans = static_cast<int>(recurrent_tasks_.size());
+  reserve_thread_scratch(sizeof(float) * rows_ * op.shape.token_floats());
+  pool_.for_each(spans * op.shape.value_heads, [&](int task, int thread) {
+    auto* scratch = reinterpret_cast<float*>(thread_scratch_ + thread * thread_scratch_bytes_);
+    kernels_.delta_rule(layer, recurrent_tasks_[task % spans], task / spans, scratch);
+  });
+  lap("delta rule");
 }
 
 void Runner::run(const SelectOp& op) {

@@ -42,12 +42,17 @@ size_t attention_scratch_bytes(const KvCache& cache, int queries) {
   return AttentionScratch(cache, queries, nullptr).bytes;
 }
 
+// The tokens of a segment that a query sees.
+struct Visible {
+  int first, end;
+};
+
 // The tiles of one segment. Entries past the last repeat it, so whole register tiles can be read.
 struct Segment {
   Segment(const AttentionLayer& layer, const AttentionTask& task, int index) {
     const int last = (task.first_position + task.tokens - 1) / kTileTokens;
     for (int i = 0; i < kSegmentTiles; ++i) {
-      const int tile = task.tiles[std::min(index * kSegmentTiles + i, last)];
+      const int tile = task.tile(std::min(index * kSegmentTiles + i, last));
       tiles[i] = layer.cache->tile(layer.layer, task.head, tile);
     }
     count = std::min(kSegmentTiles, last + 1 - index * kSegmentTiles);
@@ -66,11 +71,11 @@ struct Segment {
   int count;
 };
 
-// Scores R queries against the segment's first `tokens` keys, fetching their values meanwhile.
+// Scores R queries against some of the segment's keys, fetching their values meanwhile.
 template <int R, bool Fetch>
-void score(const Segment& segment, int tokens, const Operand* query, int dim, float* scores) {
+void score(const Segment& segment, Visible tokens, const Operand* query, int dim, float* scores) {
   const size_t key_bytes = size_t{2} * kTileTokens * dim;
-  for (int first = 0; first < tokens; first += kPanel) {
+  for (int first = tokens.first; first < tokens.end; first += kPanel) {
     const std::byte* keys[kTileVectors];
     for (int v = 0; v < kTileVectors; ++v) {
       const int token = first + v * kLanes;
@@ -91,39 +96,43 @@ void score(const Segment& segment, int tokens, const Operand* query, int dim, fl
   }
 }
 
-// Turns one query's first `visible` scores into weights, with zeros up to `tokens`.
+// Turns one query's `visible` scores into weights, with zeros for the rest of `tokens`.
 template <bool Scaled>
-HEADWAY_INLINE void soften(const Segment& segment, float* scores, int visible, int tokens,
+HEADWAY_INLINE void soften(const Segment& segment, float* scores, Visible visible, Visible tokens,
                            Operand* weights, float* top_and_total) {
   const auto scale = [&](int token, int kind) {
     return segment.scales[token / kTileTokens] + kind * kTileTokens + token % kTileTokens;
   };
-  const int end = round_up(visible, kLanes);
+  const int first = tokens.first, end = std::max(first, round_up(visible.end, kLanes));
   if constexpr (Scaled) {
-    for (int i = 0; i < end; i += kLanes) store(scores + i, load(scores + i) * load(scale(i, 0)));
+    for (int i = first; i < end; i += kLanes)
+      store(scores + i, load(scores + i) * load(scale(i, 0)));
   }
-  std::fill(scores + visible, scores + end, -kInfinity);
+  if (visible.end) {
+    std::fill(scores + first, scores + visible.first, -kInfinity);
+    std::fill(scores + visible.end, scores + end, -kInfinity);
+  }
   Floats tops = splat(-kInfinity), totals{};
-  for (int i = 0; i < end; i += kLanes) tops = max(load(scores + i), tops);
+  for (int i = first; i < end; i += kLanes) tops = max(load(scores + i), tops);
   const float top = max_of(tops);
-  for (int i = 0; i < end; i += kLanes) {
+  for (int i = first; i < end; i += kLanes) {
     Floats weight = rough_exp2(load(scores + i) - top);
     totals += weight;
     if constexpr (Scaled) weight *= load(scale(i, 1));
     Bf16Dot::store_inputs(weights + i, weight);
   }
-  for (int i = end; i < tokens; i += kLanes) Bf16Dot::store_inputs(weights + i, Floats{});
+  for (int i = end; i < tokens.end; i += kLanes) Bf16Dot::store_inputs(weights + i, Floats{});
   top_and_total[0] = top;
   top_and_total[1] = sum_of(totals);
 }
 
 // Sums V vectors of value dimensions for R queries, fetching the keys of `next` meanwhile.
 template <int R, int V, bool Fetch>
-void weigh(const Segment& segment, const Segment& next, int tokens, const Operand* weights, int dim,
-           int first_dim, float* partials) {
+void weigh(const Segment& segment, const Segment& next, Visible tokens, const Operand* weights,
+           int dim, int first_dim, float* partials) {
   const size_t key_bytes = size_t{2} * kTileTokens * dim;
   Tile<Bf16Dot, R, V> tile{};
-  for (int first = 0; first < tokens; first += kTileTokens) {
+  for (int first = tokens.first; first < tokens.end; first += kTileTokens) {
     const std::byte* values = segment.tiles[first / kTileTokens] + key_bytes;
     const std::byte* ahead = next.tiles[first / kTileTokens];
     _Pragma("GCC unroll 1") for (int i = 0; i < kTileTokens; i += 2) {
@@ -159,33 +168,48 @@ inline void fold_partial(float* into, const float* from, int dim) {
 // A task's queries are numbered by token, and within a token by query head.
 struct Queries {
   Queries(const AttentionLayer& layer, const AttentionTask& task)
-      : task(task), group(layer.query_heads / layer.cache->heads), count(task.tokens * group) {}
+      : cache(*layer.cache),
+        task(task),
+        group(layer.query_heads / layer.cache->heads),
+        count(task.tokens * group) {}
 
   int row(int query) const { return task.first_row + query / group; }
   int head(int query) const { return task.head * group + query % group; }
-  int visible(int query, int segment) const {
-    const int seen = task.first_position + query / group + 1 - segment * kSegmentTokens;
-    return std::clamp(seen, 0, kSegmentTokens);
+  Visible visible(int query, int segment) const {
+    const int position = task.first_position + query / group, base = segment * kSegmentTokens;
+    const int first = std::max(0, cache.first_visible(position) - base);
+    const int end = std::min(position + 1 - base, kSegmentTokens);
+    return first < end ? Visible{first, end} : Visible{};
   }
 
+  const KvCache& cache;
   const AttentionTask& task;
   int group, count;
 };
 
 inline void write_result(const AttentionLayer& layer, const Queries& queries, int query,
-                         const float* folded) {
+                         float* folded) {
   const int dim = layer.cache->head_dim;
   float* __restrict out = layer.out[queries.row(query)] + queries.head(query) * dim;
   const float inverse = 1 / folded[layer.cache->padded_dim() + 1];
+  const float* gate = layer.head(queries.row(query), queries.head(query)) + dim;
+  for (int i = 0; layer.gated && i < dim; i += kLanes) {
+    store(folded + i, times_sigmoid(load(folded + i), load(gate + i)));
+  }
   for (int i = 0; i < dim; ++i) out[i] = folded[i] * inverse;
 }
 
 // Leaves in `fresh` the partial results of R queries over one segment.
 template <int R, bool Fetch>
 __attribute__((noinline)) void attend_tile(const Segment& segment, const Segment& next,
-                                           const int* visible, const Operand* query, int dim,
+                                           const Visible* visible, const Operand* query, int dim,
                                            const AttentionScratch& work) {
-  const int tokens = round_up(visible[R - 1], kTileTokens);
+  Visible tokens{kSegmentTokens, 0};
+  for (int r = 0; r < R; ++r) {
+    if (!visible[r].end) continue;
+    tokens.first = std::min(tokens.first, visible[r].first / kPanel * kPanel);
+    tokens.end = std::max(tokens.end, round_up(visible[r].end, kTileTokens));
+  }
   score<R, Fetch>(segment, tokens, query, dim, work.scores);
   for (int r = 0; r < R; ++r) {
     float* scores = work.scores + r * kSegmentTokens;
@@ -237,7 +261,7 @@ void attend(const AttentionLayer& layer, const AttentionTask& task, std::byte* s
     for (int tile = 0; tile < tiles; ++tile) {
       const int first = split_point(queries.count, tiles, tile);
       const int count = split_point(queries.count, tiles, tile + 1) - first;
-      int visible[kQueryRows];
+      Visible visible[kQueryRows];
       for (int r = 0; r < count; ++r) visible[r] = queries.visible(first + r, index);
       with_rows<kQueryRows>(count, [&](auto r) {
         const auto run = tile == 0 && !cache.int8 ? attend_tile<r, true> : attend_tile<r, false>;
@@ -246,9 +270,10 @@ void attend(const AttentionLayer& layer, const AttentionTask& task, std::byte* s
       for (int r = 0; r < count; ++r) {
         const float* result = work.fresh + r * partial;
         if (task.partials) {
-          std::copy_n(result, partial,
-                      task.partials + (index * queries.count + first + r) * partial);
-        } else if (visible[r]) {
+          std::copy_n(
+              result, partial,
+              task.partials + ((index - task.first_segment) * queries.count + first + r) * partial);
+        } else if (visible[r].end) {
           fold_partial(work.folded + (first + r) * partial, result, dim);
         }
       }
@@ -267,7 +292,7 @@ void combine(const AttentionLayer& layer, const AttentionTask& task, std::byte* 
   float* folded = reinterpret_cast<float*>(scratch);
   for (int query = 0; query < queries.count; ++query) {
     clear_partial(folded, dim);
-    for (int index = 0; queries.visible(query, index); ++index) {
+    for (int index = 0; index < task.segments(); ++index) {
       fold_partial(folded, task.partials + (index * queries.count + query) * partial_floats(dim),
                    dim);
     }

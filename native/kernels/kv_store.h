@@ -1,20 +1,29 @@
 // Rotary embedding, and the way keys and values enter and leave the cache's tiles.
 #pragma once
 
+#include "kernels/rowwise.h"
 #include "kernels/tile.h"
 
 namespace headway {
 namespace {
 
-// Copies a query or key head into `out`, rotated for its row's position and padded with zeros.
-inline void position_head(const AttentionLayer& layer, int row, int head, float* __restrict out) {
+// Copies a query or key head into `out`: normalised, rotated for its row's position and padded with
+// zeros. `out` has room for two heads.
+inline void position_head(const AttentionLayer& layer, int row, int head, float* out) {
   const KvCache& cache = *layer.cache;
-  const int pairs = layer.rotary_pairs;
-  const float* in = layer.qkv[row] + head * cache.head_dim;
+  const int pairs = layer.rotary_pairs, dim = cache.padded_dim();
+  const float* in = layer.head(row, head);
+  if (layer.query_gain) {
+    float* normed = out + dim;
+    std::fill(std::copy_n(in, cache.head_dim, normed), normed + dim, 0.0f);
+    const float* gain = head < layer.query_heads ? layer.query_gain : layer.key_gain;
+    rms_norm(normed, gain, cache.head_dim, layer.epsilon, normed, false);
+    in = normed;
+  }
   const float *cosines = layer.rotary[row], *sines = cosines + pairs;
   for (int i = 0; i < pairs; ++i) out[i] = in[i] * cosines[i] - in[pairs + i] * sines[i];
   for (int i = 0; i < pairs; ++i) out[pairs + i] = in[pairs + i] * cosines[i] + in[i] * sines[i];
-  for (int i = 2 * pairs; i < cache.padded_dim(); ++i) out[i] = i < cache.head_dim ? in[i] : 0;
+  for (int i = 2 * pairs; i < dim; ++i) out[i] = i < cache.head_dim ? in[i] : 0;
   if (cache.int8) {
     // Keys have outlier channels. Rotating keys and queries alike leaves their products unchanged.
     const int count = cache.head_dim / kRotation * kRotation;
@@ -55,7 +64,7 @@ void store_kv_as(const AttentionLayer& layer, const AttentionTask& task, std::by
   for (int token = 0; token < task.tokens; ++token) {
     const int row = task.first_row + token, position = task.first_position + token;
     const int slot = position % kTileTokens;
-    std::byte* keys = cache.tile(layer.layer, task.head, task.tiles[position / kTileTokens]);
+    std::byte* keys = cache.tile(layer.layer, task.head, task.tile(position / kTileTokens));
     std::byte* values = keys + cache.key_bytes();
 
     position_head(layer, row, layer.query_heads + task.head, head);
@@ -65,7 +74,8 @@ void store_kv_as(const AttentionLayer& layer, const AttentionTask& task, std::by
     }
 
     const int value_head = layer.query_heads + cache.heads + task.head;
-    std::copy_n(layer.qkv[row] + value_head * cache.head_dim, cache.head_dim, head);
+    std::copy_n(layer.head(row, value_head), cache.head_dim, head);
+    std::fill(head + cache.head_dim, head + dim, 0.0f);
     const float value_scale = encode_head(head, dim, encoded);
     auto* lanes = reinterpret_cast<Element*>(values + 4 * dim * (slot / kPerLane));
     for (int i = 0; i < dim; ++i) lanes[i * kPerLane + slot % kPerLane] = encoded[i];

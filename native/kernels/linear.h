@@ -117,10 +117,11 @@ inline void finish_row(const Product& product, int panel, int row, const float* 
     sums[v] = load(totals + v * kLanes);
     if (product.bias) sums[v] += load(product.bias + panel * kPanel + v * kLanes);
   }
-  if (product.epilogue == Epilogue::silu_gate) {
+  if (is_gated(product.epilogue)) {
     float* out = product.out[row] + panel * kPanel / 2;
     for (int v = 0; v < kTileVectors / 2; ++v) {
-      store(out + v * kLanes, silu(sums[v]) * sums[v + kTileVectors / 2]);
+      const Floats gate = product.epilogue == Epilogue::silu_gate ? silu(sums[v]) : gelu(sums[v]);
+      store(out + v * kLanes, gate * sums[v + kTileVectors / 2]);
     }
     return;
   }

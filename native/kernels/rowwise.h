@@ -6,11 +6,19 @@
 namespace headway {
 namespace {
 
-void rms_norm(const float* in, const float* gain, int width, float epsilon, float* out) {
+HEADWAY_INLINE float sum_of_squares(const float* in, int width) {
   Floats squares{};
   for (int i = 0; i < width; i += kLanes) squares = fma(load(in + i), load(in + i), squares);
-  const float inverse = 1 / std::sqrt(sum_of(squares) / width + epsilon);
-  for (int i = 0; i < width; i += kLanes) store(out + i, load(in + i) * inverse * load(gain + i));
+  return sum_of(squares);
+}
+
+void rms_norm(const float* in, const float* gain, int width, float epsilon, float* out,
+              bool accumulate) {
+  const float inverse = 1 / std::sqrt(sum_of_squares(in, width) / width + epsilon);
+  for (int i = 0; i < width; i += kLanes) {
+    const Floats normed = load(in + i) * inverse * load(gain + i);
+    store(out + i, accumulate ? load(out + i) + normed : normed);
+  }
 }
 
 void block_maxima(const float* logits, int blocks, float* maxima) {

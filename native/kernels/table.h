@@ -5,6 +5,7 @@
 #include "kernels/linear.h"
 #include "kernels/pack.h"
 #include "kernels/probe.h"
+#include "kernels/recurrent.h"
 #include "kernels/rowwise.h"
 
 namespace headway {
@@ -23,6 +24,8 @@ constexpr Kernels kTable = {
     .store_kv = store_kv,
     .attend = attend,
     .combine = combine,
+    .convolve = convolve,
+    .delta_rule = delta_rule,
     .block_maxima = block_maxima,
     .sum_exp = sum_exp,
     .to_weights = to_weights,

@@ -93,7 +93,16 @@ HEADWAY_INLINE Floats rough_exp2(Floats x) {
   return x < -90.0f ? Floats{} : power * Floats((Ints(rounded) + 127) << 23);
 }
 
-HEADWAY_INLINE Floats silu(Floats x) { return x / (1.0f + exp2(min(splat(80.0f), x * -kLog2E))); }
+HEADWAY_INLINE Floats times_sigmoid(Floats x, Floats gate) {
+  return x / (1.0f + exp2(min(splat(80.0f), gate * -kLog2E)));
+}
+
+HEADWAY_INLINE Floats silu(Floats x) { return times_sigmoid(x, x); }
+
+// The approximation by tanh, rewritten as a sigmoid.
+HEADWAY_INLINE Floats gelu(Floats x) {
+  return times_sigmoid(x, x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)));
+}
 
 HEADWAY_INLINE Floats load_bf16(const void* source) {
   using Narrow = uint16_t __attribute__((vector_size(2 * kLanes)));

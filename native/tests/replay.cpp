@@ -38,11 +38,11 @@ struct Next<std::vector<T>> {
   }
 };
 
-template <>
-struct Next<std::pair<int, float>> {
-  static std::pair<int, float> read() {
+template <class T>
+struct Next<std::pair<int, T>> {
+  static std::pair<int, T> read() {
     next<int>();  // The length that every sequence starts with.
-    return {next<int>(), next<float>()};
+    return {next<int>(), next<T>()};
   }
 };
 
@@ -61,7 +61,11 @@ std::optional<Draw> next_draw() {
 template <>
 struct Next<Chunk> {
   static Chunk read() {
-    return {next<Ids>(), next<int>(), next<Ids>(), next<Ids>(), next_draw(), next<int>()};
+    return {next<Ids>(), next<int>(),
+            next<Ids>(), next<Ids>(),
+            next_draw(), next<int>(),
+            next<Ids>(), next<int>(),
+            next<int>(), next<std::vector<std::pair<int, int>>>()};
   }
 };
 
@@ -93,15 +97,24 @@ int main(int count, char** arguments) {
   }
   std::ios::sync_with_stdio(false);
   const std::map<std::string, std::function<void(Model&)>> builders = {
-      {"add_buffer", builder(&Model::add_buffer)}, {"add_matrix", builder(&Model::add_matrix)},
-      {"add_rotary", builder(&Model::add_rotary)}, {"pack", pack},
-      {"embed", builder(&Model::embed)},           {"norm", builder(&Model::norm)},
-      {"linear", builder(&Model::linear)},         {"attention", builder(&Model::attention)},
-      {"select", builder(&Model::select)},         {"sample", builder(&Model::sample)},
+      {"add_buffer", builder(&Model::add_buffer)},
+      {"add_matrix", builder(&Model::add_matrix)},
+      {"add_rotary", builder(&Model::add_rotary)},
+      {"pack", pack},
+      {"embed", builder(&Model::embed)},
+      {"norm", builder(&Model::norm)},
+      {"linear", builder(&Model::linear)},
+      {"attention", builder(&Model::attention)},
+      {"convolution", builder(&Model::convolution)},
+      {"delta_rule", builder(&Model::delta_rule)},
+      {"experts", builder(&Model::experts)},
+      {"select", builder(&Model::select)},
+      {"sample", builder(&Model::sample)},
   };
   Model model{arguments[1], std::stoi(arguments[2]), next<int>(), next<int>(), next<int>()};
   for (std::string call; (call = next<std::string>()) != "runner";) builders.at(call)(model);
-  Runner runner{model, next<int>(), next<int>(), next<bool>()};
+  const Ids pages = next<Ids>();
+  Runner runner{model, {pages.at(0), pages.at(1), pages.at(2)}, next<int>(), next<bool>()};
   for (std::string call; std::cin >> call;) {
     for (const Output& output : runner.step(next<std::vector<Chunk>>())) {
       std::printf("%d %.9g\n", output.token, output.logprob);

@@ -13,7 +13,7 @@ PLAIN = _native.Sampling(1, 0, 1, 0, 1, 0, 0, [])
 
 
 def chunk(tokens=(5,), start=0, pages=(0,), targets=(), draw=None):
-    return _native.Chunk(tokens, start, pages, targets, draw, -1)
+    return _native.Chunk(tokens, start, pages, targets, draw, -1, [], 0, -1, [])
 
 
 BAD_CHUNKS = {
@@ -45,23 +45,27 @@ def test_a_bad_chunk_is_refused_and_the_next_step_runs(tiny, name):
 
 
 def test_a_program_that_would_read_out_of_bounds_is_refused():
-    model = _native.Model("portable", 1, 1, 1, 8)
+    model = _native.Model("portable", 1, 1, 8, 0)
     narrow, wide = model.add_buffer(8), model.add_buffer(24)
-    matrix, rotary = model.add_matrix(24, 8, _native.Format.f32, False), model.add_rotary([1.0])
+    matrix, rotary = model.add_matrix(24, 8, _native.Format.f32, False), model.add_rotary([1.0], 1)
     rows = np.zeros((2, 32), np.uint8)
     for mistake in (
         lambda: model.pack(matrix, 23, False, rows, _native.Format.f32),
         lambda: model.pack(matrix, 0, False, rows, _native.Format.bf16),
         lambda: model.pack(matrix + 1, 0, False, rows, _native.Format.f32),
-        lambda: model.embed(matrix, wide),
-        lambda: model.norm(narrow, narrow, [1.0], 1e-6),
+        lambda: model.embed(matrix, wide, 1),
+        lambda: model.norm(narrow, narrow, [1.0], 1e-6, False),
         lambda: model.linear(wide, narrow, matrix, [], _native.Epilogue.store),
         lambda: model.linear(narrow, wide, matrix, [1.0], _native.Epilogue.store),
-        lambda: model.attention(wide, narrow, 1, 1, 1.0, rotary),
-        lambda: model.attention(wide, narrow, 0, 2, 1.0, rotary),
-        lambda: model.add_rotary([1.0] * 5),
+        lambda: model.attention(wide, narrow, True, 1, 1.0, rotary, False, [], [], 0),
+        lambda: model.attention(wide, narrow, False, 2, 1.0, rotary, False, [], [], 0),
+        lambda: model.attention(wide, narrow, False, 1, 1.0, rotary, False, [1.0], [1.0], 0),
+        lambda: model.convolution(narrow, wide, [1.0] * 48),
+        lambda: model.delta_rule(wide, wide, narrow, 1, 8, [1.0], [1.0], [1.0] * 8, 0),
+        lambda: model.experts(narrow, narrow, narrow, wide, narrow, [matrix], [matrix], 1, True),
+        lambda: model.add_rotary([1.0] * 5, 1),
         lambda: model.select([7]),
-        lambda: _native.Runner(model, 1, 16, False),
+        lambda: _native.Runner(model, [1, 0, 0], 16, False),
     ):
         with pytest.raises(ValueError):
             mistake()

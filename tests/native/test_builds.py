@@ -11,9 +11,9 @@ import torch
 
 from headway import SamplingParams
 from headway.backends.cpu import executor, lowering
-from headway.weights.checkpoint import Checkpoint
+from headway.weights.checkpoint import Safetensors
 from headway.weights.precision import choose_precisions
-from tests.support.checkpoints import write_checkpoint
+from tests.support.checkpoints import FAMILIES, write_checkpoint
 from tests.support.engines import engine_of, random_prompt, reference
 from tests.support.recording import Recorder
 
@@ -41,6 +41,7 @@ CASES = {
     "fp32": ({"dtype": torch.float32, "head_dim": 2}, "none", "auto", 0.01),
     "int8": ({"head_dim": 80}, "int8", "auto", 0.05),
     "int4": ({}, "int4", "int8", 0.4),
+    **{name: (FAMILIES[name], "none", "auto", 0.03) for name in ("gemma3", "qwen3.5", "experts")},
 }
 
 
@@ -70,10 +71,10 @@ def record(folder, quantization, kv_dtype, monkeypatch):
     engine, program, recorder = engine_of(llm), llm._model.program, Recorder()
     for module in (executor, lowering):
         monkeypatch.setattr(module, "_native", recorder.module)
-    checkpoint, limits = Checkpoint(folder), engine.scheduler.config
+    checkpoint, limits = Safetensors(folder), engine.scheduler.config
     precisions = choose_precisions(program, checkpoint, quantization)
     model = lowering.lower(program, checkpoint, precisions, "", 0, lambda weights: None)
-    scribe = executor.CpuExecutor(model, limits.pages, limits.block_size, kv_dtype)
+    scribe = executor.CpuExecutor(model, limits.most_pages, limits.block_size, kv_dtype)
     oracle, expected, owners = engine.executor.run, [], []
 
     def run_both(plan):

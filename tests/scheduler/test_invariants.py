@@ -9,6 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from headway.core.errors import InvalidRequest, Overloaded
 from headway.core.sampling import SamplingParams
 from headway.core.sequence import Finish, Tenant
+from headway.models.state import PageCosts
 from headway.scheduler.budget import MIN_PREFILL
 from headway.scheduler.scheduler import is_streaming
 from tests.support.rig import Rig, next_token
@@ -16,7 +17,10 @@ from tests.support.rig import Rig, next_token
 CONTEXT = 32
 limits = st.fixed_dictionaries(
     {
-        "pages": st.sampled_from([8, 9, 12, 20, 64]),
+        "pages": st.sampled_from([0, 1, 4, 12, 56]),
+        "costs": st.sampled_from(
+            [PageCosts(), PageCosts(1, 3, 0, 6), PageCosts(0, 1, 0, 9), PageCosts(1, 0, 5)]
+        ),
         "max_num_seqs": st.integers(1, 6),
         "max_num_batched_tokens": st.sampled_from([1, 3, 8, 64]),
         "max_queue": st.sampled_from([100, 3, 0]),
@@ -41,7 +45,8 @@ tenants = st.sampled_from([Tenant(), Tenant("", "u"), Tenant("a", "", 2.0), Tena
 class Traffic(RuleBasedStateMachine):
     @initialize(chosen=limits)
     def start(self, chosen):
-        self.rig = Rig(max_model_len=CONTEXT, **chosen)
+        pages = chosen["costs"].of(CONTEXT, 4) + chosen["pages"]
+        self.rig = Rig(max_model_len=CONTEXT, **chosen | {"pages": pages})
         self.scheduler, self.config = self.rig.scheduler, self.rig.config
         self.admitted, self.cancelled, self.endings = [], set(), Counter()
         self.rig.engine.deliver = lambda updates: self.endings.update(
@@ -103,11 +108,22 @@ class Traffic(RuleBasedStateMachine):
     @invariant()
     def pages_are_conserved(self):
         pool = self.scheduler.cache.pool
-        holders = Counter(page for sequence in self.admitted for page in sequence.pages)
-        assert holders == pool._holders
-        assert sorted([*holders, *pool._blank, *pool._kept]) == list(range(pool.touched))
-        assert pool.touched <= self.config.pages
-        assert all(s in self.scheduler.running for s in self.admitted if s.pages)
+        tables = [(s.pages, s.window_pages, [s.slot] * (s.slot is not None)) for s in self.admitted]
+        held = resident = 0
+        for shelf in pool.shelves:
+            holders = Counter(page for table in tables for page in table[shelf.kind])
+            kept = [page for kind, page in pool._kept if kind is shelf.kind]
+            assert holders == shelf.holders
+            assert sorted([*holders, *kept, *shelf.blank, *shelf.vacant]) == [
+                *range(shelf.numbered)
+            ]
+            assert shelf.numbered <= self.config.most_pages[shelf.kind]
+            held += shelf.cost * len(holders)
+            resident += shelf.cost * (shelf.numbered - len(shelf.vacant))
+        assert (held, resident) == (pool.held, pool.resident)
+        assert resident <= self.config.pages
+        for sequence, table in zip(self.admitted, tables, strict=True):
+            assert sequence in self.scheduler.running or not any(table)
 
     @invariant()
     def the_queue_is_bounded(self):
@@ -119,6 +135,9 @@ class Traffic(RuleBasedStateMachine):
         self.rig.drain()
         assert self.scheduler.cache.pool.held == 0
         assert self.scheduler.waiting_tokens == self.scheduler.waiting_pages == 0
+        while self.scheduler.cache.pool.resident:
+            self.scheduler.cache.pool._make_room()
+        assert not len(self.scheduler.cache._index)
         assert self.endings == Counter(self.admitted)
         for sequence in self.admitted:
             tokens = sequence.tokens
@@ -134,4 +153,4 @@ class Traffic(RuleBasedStateMachine):
 
 
 TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(max_examples=400, stateful_step_count=30)
+TestTraffic.settings = settings(max_examples=800, stateful_step_count=30)

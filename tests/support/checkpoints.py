@@ -31,6 +31,40 @@ AWKWARD = {
 }
 
 
+WINDOW = 50
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 37}
+FAMILIES = {
+    "mistral": {"family": "mistral", "sliding_window": WINDOW},
+    "qwen2": {"family": "qwen2", "rope_parameters": YARN | {"rope_theta": 1e6}},
+    "sliding qwen2": {
+        "family": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 300,
+        "max_window_layers": 1,
+    },
+    "qwen3": {"family": "qwen3", "tie_word_embeddings": True},
+    "experts": {"family": "qwen3_moe", "norm_topk_prob": True, **_EXPERTS},
+    "some experts": {"family": "qwen3_moe", "mlp_only_layers": [0], **_EXPERTS},
+    "gemma3": {
+        "family": "gemma3_text",
+        "num_hidden_layers": 4,
+        "sliding_window": WINDOW,
+        "layer_types": ["sliding_attention"] * 2 + ["full_attention", "sliding_attention"],
+        "query_pre_attn_scalar": 30,
+    },
+    "qwen3.5": {
+        "family": "qwen3_5_text",
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 6,
+        "linear_key_head_dim": 21,
+        "linear_value_head_dim": 38,
+    },
+}
+
+
 def byte_tokenizer():
     """Nearly every token is one byte, so random replies are full of split characters."""
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
@@ -65,7 +99,9 @@ def write_checkpoint(folder, family="llama", dtype=torch.bfloat16, shard_size="1
     config = transformers.AutoConfig.for_model(family, **AWKWARD | fields)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, weight in model.named_parameters():
-        if weight.ndim > 1:
+        if name.endswith("A_log"):
+            weight.data.uniform_(-5, 1)  # Slow decay, so that the state has a long memory.
+        elif weight.ndim > 1:
             weight.data.normal_(0, weight.shape[-1] ** -0.5)
         else:
             # Gains of one and biases of zero would hide a kernel that ignored them.

@@ -7,7 +7,7 @@ import numpy as np
 from headway import LLM
 from headway.backends.reference.executor import ReferenceExecutor
 from headway.models.families import build_program
-from headway.weights.checkpoint import Checkpoint
+from headway.weights.checkpoint import Safetensors
 from headway.weights.source import read_config
 
 
@@ -20,9 +20,7 @@ def reference(folder, **options):
     engine = engine_of(llm)
     limits = engine.scheduler.config
     program = build_program(read_config(folder))
-    engine.executor = ReferenceExecutor(
-        program, Checkpoint(folder), limits.pages, limits.block_size
-    )
+    engine.executor = ReferenceExecutor(program, Safetensors(folder), limits.block_size)
     return llm
 
 

@@ -1,9 +1,10 @@
 """The real engine and scheduler on a virtual clock, over an executor that audits its pages."""
 
+from collections import defaultdict
 from itertools import count
 
 from headway.core.sequence import Sequence, Tenant
-from headway.core.step import Output
+from headway.core.step import Copy, Kind, Output
 from headway.engine.engine import Engine
 from headway.engine.events import Observer
 from headway.scheduler.config import SchedulerConfig
@@ -42,27 +43,47 @@ class Rig(Observer):
         self.engine = Engine(self.scheduler, self, lambda: self.now)
         self.engine.observers.append(self)
         self.steps = []
-        self._slots = {}
+        self._pages = defaultdict(dict)
         self._ids = count()
 
     def on_step(self, step):
         self.steps.append(step)
 
+    def tidy(self, chores):
+        for chore in chores:
+            if isinstance(chore, Copy):
+                self._pages[Kind.SLOT, chore.target] = dict(self._pages[Kind.SLOT, chore.source])
+            else:
+                self._pages.pop(chore, None)
+
     def run(self, plan):
-        """Each slot of a page stores a digest of its whole prefix, as real keys depend on it."""
-        outputs, size = [], self.config.block_size
+        outputs = []
         for chunk in plan:
-            sequence, digest = chunk.sequence, chunk.sequence.cache_salt
-            for position, token in enumerate(sequence.tokens[: chunk.end]):
-                digest = hash((digest, token))
-                slot = (sequence.pages[position // size], position % size)
-                if position >= chunk.start:
-                    self._slots[slot] = digest
-                assert self._slots[slot] == digest, "a page holds another prefix"
-            drawn = [next_token(sequence.tokens)] if chunk.draws else []
+            self._audit(*chunk)
+            drawn = [next_token(chunk.sequence.tokens)] if chunk.draws else []
             outputs += [Output(token, 0.0, []) for token in chunk.targets + drawn]
         self.now += self.scheduler.cost.predict(Work.of(plan))
         return outputs
+
+    def _audit(self, sequence, start, end):
+        """Each place stores a digest of its whole prefix, as real keys and states depend on it."""
+        size, costs, digest = self.config.block_size, self.config.costs, sequence.cache_salt
+        for position, token in enumerate(sequence.tokens[:end]):
+            digest, (page, offset), places = hash((digest, token)), divmod(position, size), []
+            if costs.full:
+                places.append((Kind.FULL, sequence.pages[page], offset))
+            if costs.sliding and position > start - costs.window:
+                assert page >= sequence.window_start
+                in_window = sequence.window_pages[page - sequence.window_start]
+                places.append((Kind.WINDOW, in_window, offset))
+            if costs.slot and position >= start - 1:
+                places.append((Kind.SLOT, sequence.slot, 0))
+            if position + 1 in sequence.snapshots:
+                places.append((Kind.SLOT, sequence.snapshots[position + 1], 0))
+            for kind, number, at in places:
+                if position >= start:
+                    self._pages[kind, number][at] = digest
+                assert self._pages[kind, number][at] == digest, "a page holds another prefix"
 
     def submit(self, prompt=4, reply=4, user="", n=1, **fields):
         """A prompt is its tokens, or the length of one that shares no prefix."""

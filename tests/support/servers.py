@@ -109,6 +109,7 @@ class Gate:
         self._permits = None
         self.plans = []
         self.fault = None
+        self.tidy = executor.tidy
 
     def run(self, plan):
         permits = self._permits

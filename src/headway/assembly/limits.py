@@ -1,6 +1,7 @@
 """Works out the pool, the context and the scheduler's limits from options and a model."""
 
 import logging
+from bisect import bisect_right
 
 from headway.assembly.options import Options
 from headway.core.errors import OptionError
@@ -23,28 +24,31 @@ def scheduler_config(
         raise OptionError(
             f"--max-model-len is {context}, but the model's context is {max_context} tokens"
         )
-    page_bytes = block_size * footprint.full_per_token
-    context_pages = pages_for(context, block_size)
+    unit, costs = footprint.unit(block_size), footprint.costs(block_size)
+    needed = costs.of(context, block_size)
     if options.kv_cache_size is None:
-        pages = min(options.max_num_seqs * context_pages, spare_memory // page_bytes)
+        # Beyond what the slots hold, there is room to cache what leaves a window, and snapshots.
+        cacheable = (costs.full + costs.sliding) * pages_for(context, block_size) + 4 * costs.slot
+        pages = min(options.max_num_seqs * cacheable, spare_memory // unit)
     else:
-        pages = parse_size(str(options.kv_cache_size)) // page_bytes
-    pages = min(pages, _MAX_POOL_TOKENS // block_size)
-    if pages < 1:
-        raise OptionError(
-            f"--kv-cache-size must hold at least one page, of {format_size(page_bytes)}"
-        )
-    if pages < context_pages:
+        pages = parse_size(str(options.kv_cache_size)) // unit
+    pages = min(pages, _MAX_POOL_TOKENS // block_size * max(costs[:3]))
+    if pages < costs.of(1, block_size):
+        least = format_size(footprint.allocated(1, block_size))
+        raise OptionError(f"--kv-cache-size must hold at least one page of one request: {least}")
+    if pages < needed:
+        fitting = bisect_right(range(1, context), pages, key=lambda n: costs.of(n, block_size))
         shortage = (
-            f"a context of {context} tokens needs {format_size(context_pages * page_bytes)}, and "
-            f"the KV cache of {format_size(pages * page_bytes)} holds {pages * block_size} tokens"
+            f"a context of {context} tokens needs {format_size(needed * unit)}, and "
+            f"the KV cache of {format_size(pages * unit)} holds {fitting} tokens"
         )
         if options.max_model_len:
             raise OptionError(f"{shortage}; raise --kv-cache-size or lower --max-model-len")
-        context = pages * block_size
+        context = fitting
         logger.warning("The context is reduced to %d tokens: %s.", context, shortage)
     return SchedulerConfig(
         pages=pages,
+        costs=costs,
         block_size=block_size,
         max_model_len=context,
         max_num_seqs=options.max_num_seqs,

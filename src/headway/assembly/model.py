@@ -12,7 +12,7 @@ from headway.core.sampling import SamplingParams, random_key
 from headway.core.sequence import Sequence, Tenant
 from headway.engine.engine import Engine
 from headway.models.program import Program
-from headway.models.state import KvDtype
+from headway.models.state import Footprint, KvDtype
 from headway.text.chat_template import ChatTemplate, Message
 from headway.text.tokenizer import Tokenizer
 
@@ -36,6 +36,7 @@ class Model:
     engine: Engine
     weight_bytes: int
     kv_dtype: KvDtype
+    footprint: Footprint
 
     @property
     def max_model_len(self) -> int:

@@ -1,57 +1,83 @@
-"""Reference-counted pages, some of which keep their contents after their last holder leaves."""
+"""Reference-counted pages of each kind, within one budget."""
 
 from collections import OrderedDict
 from collections.abc import Callable
 
+from headway.core.step import Chore, Kind, Release
+
+
+class Shelf:
+    """The pages of one kind. Each is held, kept, blank or vacant; only vacant ones cost nothing."""
+
+    def __init__(self, kind: Kind, cost: int) -> None:
+        self.kind = kind
+        self.cost = cost
+        self.holders: dict[int, int] = {}
+        self.blank: list[int] = []
+        self.vacant: list[int] = []
+        self.numbered = 0
+
 
 class PagePool:
-    def __init__(self, size: int, on_evict: Callable[[int], None]) -> None:
+    """Sizes are in units, of which a page of each kind costs a whole number."""
+
+    def __init__(
+        self, size: int, costs: tuple[int, int, int], on_evict: Callable[[Kind, int], None]
+    ) -> None:
         self.size = size
-        self.touched = 0
-        """Pages that have ever been used, and so cost memory."""
+        self.held = 0
+        self.resident = 0
+        self.shelves = [Shelf(kind, costs[kind]) for kind in Kind]
+        self.chores: list[Chore] = []
+        """What the executor must do, in order, before its next step."""
         self._on_evict = on_evict
-        self._holders: dict[int, int] = {}
-        self._blank: list[int] = []
-        self._kept: OrderedDict[int, None] = OrderedDict()
-
-    @property
-    def held(self) -> int:
-        return len(self._holders)
-
-    @property
-    def kept(self) -> int:
-        return len(self._kept)
+        self._kept: OrderedDict[tuple[Kind, int], None] = OrderedDict()
 
     @property
     def available(self) -> int:
-        return self.size - len(self._holders)
+        return self.size - self.held
 
-    def is_held(self, page: int) -> bool:
-        return page in self._holders
-
-    def take(self) -> int:
-        """A blank page if there is one, else the kept page that was least recently used."""
-        if self._blank:
-            page = self._blank.pop()
-        elif self.touched < self.size:
-            page = self.touched
-            self.touched += 1
+    def take(self, kind: Kind) -> int:
+        shelf = self.shelves[kind]
+        while not shelf.blank and self.resident + shelf.cost > self.size:
+            self._make_room()
+        if shelf.blank:
+            page = shelf.blank.pop()
         else:
-            page, _ = self._kept.popitem(last=False)
-            self._on_evict(page)
-        self._holders[page] = 1
+            self.resident += shelf.cost
+            page = shelf.vacant.pop() if shelf.vacant else shelf.numbered
+            shelf.numbered = max(shelf.numbered, page + 1)
+        shelf.holders[page] = 1
+        self.held += shelf.cost
         return page
 
-    def share(self, page: int) -> None:
-        self._kept.pop(page, None)
-        self._holders[page] = self._holders.get(page, 0) + 1
+    def share(self, kind: Kind, page: int) -> None:
+        shelf = self.shelves[kind]
+        if page not in shelf.holders:
+            del self._kept[kind, page]
+            self.held += shelf.cost
+        shelf.holders[page] = shelf.holders.get(page, 0) + 1
 
-    def release(self, page: int, keep: bool) -> None:
-        if self._holders[page] > 1:
-            self._holders[page] -= 1
+    def release(self, kind: Kind, page: int, keep: bool) -> None:
+        shelf = self.shelves[kind]
+        if shelf.holders[page] > 1:
+            shelf.holders[page] -= 1
             return
-        del self._holders[page]
+        del shelf.holders[page]
+        self.held -= shelf.cost
         if keep:
-            self._kept[page] = None
+            self._kept[kind, page] = None
         else:
-            self._blank.append(page)
+            shelf.blank.append(page)
+
+    def _make_room(self) -> None:
+        """Gives up a blank page's memory, or else blanks the least recently used."""
+        for shelf in self.shelves:
+            if shelf.blank:
+                shelf.vacant.append(shelf.blank.pop())
+                self.resident -= shelf.cost
+                self.chores.append(Release(shelf.kind, shelf.vacant[-1]))
+                return
+        (kind, page), _ = self._kept.popitem(last=False)
+        self._on_evict(kind, page)
+        self.shelves[kind].blank.append(page)

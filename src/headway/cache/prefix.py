@@ -1,38 +1,61 @@
-"""Finds the page that holds given tokens after a given prefix."""
+"""A tree of the prefixes seen, a page of tokens at a time, with what is cached for each."""
 
-from itertools import count
+from dataclasses import dataclass, field
 
-Prefix = int | str
-"""Names everything before a page: the serial number of the previous page, or else the salt."""
+from headway.core.step import Kind
+
+
+@dataclass(slots=True, eq=False)
+class Prefix:
+    """Its key holds the tokens themselves, so a hit is never a collision of hashes."""
+
+    key: "tuple[Prefix | str, tuple[int, ...]]"
+    """The prefix before it, or else the salt; and its own tokens."""
+    pages: dict[Kind, int] = field(default_factory=dict)
+    """The keys and values of its own tokens, and the recurrent state after them."""
+    users: int = 0
+    """Its pages, longer prefixes, and sequences that have reached it."""
 
 
 class PrefixIndex:
-    """Keys hold the tokens themselves, so a hit is never a collision of hashes.
-
-    Serial numbers are not reused, so a page that is overwritten orphans its successors.
-    """
-
     def __init__(self) -> None:
-        self._pages: dict[tuple[Prefix, tuple[int, ...]], int] = {}
-        self._entries: dict[int, tuple[int, tuple[Prefix, tuple[int, ...]]]] = {}
-        self._serials = count()
+        self._prefixes: dict[tuple[Prefix | str, tuple[int, ...]], Prefix] = {}
+        self.owners: list[dict[int, Prefix]] = [{} for _ in Kind]
 
-    def __contains__(self, page: int) -> bool:
-        return page in self._entries
+    def __len__(self) -> int:
+        return len(self._prefixes)
 
-    def prefix_through(self, page: int) -> Prefix:
-        return self._entries[page][0]
+    def find(self, before: Prefix | str, tokens: list[int]) -> Prefix | None:
+        return self._prefixes.get((before, tuple(tokens)))
 
-    def find(self, prefix: Prefix, tokens: list[int]) -> int | None:
-        return self._pages.get((prefix, tuple(tokens)))
+    def extend(self, before: Prefix | str, tokens: list[int]) -> Prefix:
+        """Moves a sequence's hold from `before` to the prefix that these tokens add to it."""
+        key = (before, tuple(tokens))
+        prefix = self._prefixes.get(key)
+        if prefix is None:
+            # The new prefix takes over the sequence's hold on the one before.
+            prefix = self._prefixes[key] = Prefix(key, {}, 1)
+        else:
+            prefix.users += 1
+            self.drop(before)
+        return prefix
 
-    def add(self, prefix: Prefix, tokens: list[int], page: int) -> int:
-        """Returns the page now indexed for these tokens: an earlier one, if there was one."""
-        key = (prefix, tuple(tokens))
-        indexed = self._pages.setdefault(key, page)
-        if indexed == page:
-            self._entries[page] = (next(self._serials), key)
-        return indexed
+    def attach(self, prefix: Prefix, kind: Kind, page: int) -> int:
+        """Returns the page now cached there: an earlier one, if there was one."""
+        if kind not in prefix.pages:
+            prefix.pages[kind], self.owners[kind][page] = page, prefix
+            prefix.users += 1
+        return prefix.pages[kind]
 
-    def forget(self, page: int) -> None:
-        del self._pages[self._entries.pop(page)[1]]
+    def forget(self, kind: Kind, page: int) -> None:
+        prefix = self.owners[kind].pop(page)
+        del prefix.pages[kind]
+        self.drop(prefix)
+
+    def drop(self, prefix: Prefix | str) -> None:
+        while isinstance(prefix, Prefix):
+            prefix.users -= 1
+            if prefix.users:
+                return
+            del self._prefixes[prefix.key]
+            prefix = prefix.key[0]

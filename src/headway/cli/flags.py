@@ -11,7 +11,10 @@ import typer
 from headway.core.options import flag_of
 
 ModelArgument = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A Hugging Face name, or a folder.")
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A Hugging Face name, a folder, a GGUF file, or REPO:QUANT."
+    ),
 ]
 ServedName = Annotated[str | None, typer.Option(help="The name that requests use. Default: MODEL.")]
 

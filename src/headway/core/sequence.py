@@ -48,6 +48,12 @@ class Sequence:
     """The first position whose logits are still wanted. The cache may supply all before it."""
     computed: int = 0
     pages: list[int] = field(default_factory=list)
+    window_pages: list[int] = field(default_factory=list)
+    window_start: int = 0
+    """How many pages have left the window, and `window_pages`."""
+    slot: int | None = None
+    snapshots: dict[int, int] = field(default_factory=dict)
+    """Positions in the current step at which to save the recurrent state, with a slot for each."""
     cached_tokens: int = 0
     preemptions: int = 0
 

@@ -1,6 +1,7 @@
 """What passes between the scheduler and an executor."""
 
 from collections.abc import Callable
+from enum import IntEnum
 from typing import NamedTuple, Protocol
 
 from headway.core.sequence import Sequence
@@ -50,5 +51,32 @@ StepResult = list[Output]
 """Every chunk's outputs, in order."""
 
 
+class Kind(IntEnum):
+    """The kinds of page: keys and values kept for good or for a window, and recurrent state."""
+
+    FULL = 0
+    WINDOW = 1
+    SLOT = 2
+
+
+class Copy(NamedTuple):
+    """Fills one recurrent slot from another."""
+
+    source: int
+    target: int
+
+
+class Release(NamedTuple):
+    """A page's memory is wanted for another kind."""
+
+    kind: Kind
+    page: int
+
+
+Chore = Copy | Release
+
+
 class Executor(Protocol):
+    def tidy(self, chores: list[Chore]) -> None: ...
+
     def run(self, plan: StepPlan) -> StepResult: ...

@@ -67,7 +67,11 @@ class Engine:
                 return None
             work = Work.of(plan)
             predicted = self.scheduler.cost.predict(work)
+            pool = self.scheduler.cache.pool
+            chores, pool.chores = pool.chores, []
         begun = self.current_step = Begun(plan, work, now, self.clock(), predicted)
+        if chores:
+            self.executor.tidy(chores)
         return begun
 
     def end_step(self, begun: Begun, result: StepResult) -> None:

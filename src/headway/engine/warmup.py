@@ -25,10 +25,8 @@ def seed_cost_model(executor: Executor, block_size: int) -> FittedCost:
     for sequences, tokens, context in _SHAPES:
         # Every position maps to the first page, so that no other costs memory yet.
         pages = [0] * pages_for(context, block_size)
-        chunk = Chunk(
-            Sequence("", [0] * context, context + 1, pages=pages), context - tokens, context
-        )
-        plan = [chunk] * sequences
+        sequence = Sequence("", [0] * context, context + 1, pages=pages, window_pages=pages, slot=0)
+        plan = [Chunk(sequence, context - tokens, context)] * sequences
         started = time.perf_counter()
         executor.run(plan)
         samples.append((Work.of(plan), time.perf_counter() - started))

@@ -7,7 +7,7 @@ from headway.models.config import Config
 from headway.models.layout import Layer, read_layers
 from headway.models.state import Footprint, KvDtype, KvState
 
-_DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+_DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
 _UNGATED = {"falcon", "gpt_neox", "nemotron", "nemotron_h", "opt", "phi", "starcoder2"}
 
 

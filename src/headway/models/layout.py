@@ -39,16 +39,26 @@ _FAMILY_DEFAULTS: dict[str, dict[str, object]] = {
     "gemma2": _GEMMA | {"sliding_window_pattern": 2},
     "gemma3_text": _GEMMA
     | {
+        "hidden_activation": "gelu_pytorch_tanh",
         "max_position_embeddings": 131_072,
         "num_attention_heads": 8,
         "num_key_value_heads": 4,
+        "rope_local_base_freq": 10_000.0,
+        "rope_theta": 1_000_000.0,
         "sliding_window": 4096,
         "sliding_window_pattern": 6,
         "vocab_size": 262_208,
     },
+    "qwen3_5_text": {"full_attention_interval": 4, "partial_rotary_factor": 0.25},
     "qwen3_next": {"full_attention_interval": 4},
 }
-_SHARED_FIELDS = ("dtype", "torch_dtype", "quantization_config", "tie_word_embeddings")
+_SHARED_FIELDS = (
+    "dtype",
+    "torch_dtype",
+    "quantization_config",
+    "tie_word_embeddings",
+    "eos_token_id",
+)
 
 
 def text_config(config: Config) -> Config:
@@ -88,5 +98,10 @@ def read_layers(config: Config) -> list[Layer]:
         return [Layer.FULL] * count
     if "sliding_window_pattern" in given:
         return full_every("sliding_window_pattern", Layer.SLIDING)
-    first = config.count("max_window_layers", 0, least=0)
+    # Qwen3's mixture of experts has the field, and ignores it.
+    first = (
+        0
+        if given.get("model_type") == "qwen3_moe"
+        else config.count("max_window_layers", 0, least=0)
+    )
     return [Layer.SLIDING if i >= first else Layer.FULL for i in range(count)]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 from math import prod
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,8 @@ class Tensor:
 
     name: str
     shape: tuple[int, ...]
+    offset: float = 0.0
+    """Added to each value as it is read."""
 
 
 class Role(StrEnum):
@@ -25,6 +28,7 @@ class Role(StrEnum):
     ATTENTION_OUT = "attention_out"
     GATE_UP = "gate_up"
     DOWN = "down"
+    ROUTER = "router"
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ class Matrix:
 class Embed:
     table: Matrix
     target: Buffer
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,7 @@ class RmsNorm:
     target: Buffer
     gain: Tensor
     epsilon: float
+    accumulate: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,11 +78,12 @@ class Linear:
 
 @dataclass(frozen=True)
 class GatedLinear:
-    """silu(gate) * up, where the matrix's two parts are the gate and the up."""
+    """activation(gate) * up, where the matrix's two parts are the gate and the up."""
 
     source: Buffer
     target: Buffer
     matrix: Matrix
+    activation: Literal["silu", "gelu"] = "silu"
 
 
 @dataclass(frozen=True)
@@ -84,6 +91,7 @@ class Rotary:
     """Turns dimensions i and i + len(frequencies) of a head by position * frequencies[i]."""
 
     frequencies: tuple[float, ...]
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -95,10 +103,56 @@ class Attention:
 
     source: Buffer
     target: Buffer
-    kv_layer: int
     query_heads: int
     scale: float
     rotary: Rotary
+    sliding: bool = False
+    gated: bool = False
+    """Each query head is followed by as many gates, whose sigmoids scale its output."""
+    gains: tuple[Tensor, ...] = ()
+    """For a norm of each query head and each key head, before the rotation."""
+    epsilon: float = 0.0
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """silu of a causal convolution along the tokens, for each of the source's first channels."""
+
+    source: Buffer
+    target: Buffer
+    weights: Tensor
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """Gated DeltaNet's recurrence, then a norm of each head and its output gate.
+
+    `mixed` holds query, key and value heads. `projected` holds as much again, which is not read;
+    then output gates, and each value head's write strength and time step.
+    """
+
+    mixed: Buffer
+    projected: Buffer
+    target: Buffer
+    key_heads: int
+    key_dim: int
+    log_decay: Tensor
+    step_bias: Tensor
+    gain: Tensor
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Adds to the target the `active` best-scored gated MLPs, weighted by the scores' softmax."""
+
+    source: Buffer
+    scores: Buffer
+    target: Buffer
+    experts: tuple[tuple[Matrix, Matrix], ...]
+    active: int
+    normalise: bool
+    """The chosen weights are scaled to add up to one."""
 
 
 @dataclass(frozen=True)
@@ -116,4 +170,15 @@ class Sample:
     head: Matrix
 
 
-Op = Embed | RmsNorm | Linear | GatedLinear | Attention | SelectRows | Sample
+Op = (
+    Embed
+    | RmsNorm
+    | Linear
+    | GatedLinear
+    | Attention
+    | Convolution
+    | DeltaRule
+    | Experts
+    | SelectRows
+    | Sample
+)

@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 
-from headway.models.ops import Embed, GatedLinear, Linear, Matrix, Op, RmsNorm, Sample, Tensor
-from headway.models.state import KvState
+from headway.models import ops
+from headway.models.ops import Matrix, Op, Tensor
 
 
 @dataclass(frozen=True)
 class Program:
     ops: tuple[Op, ...]
-    kv: KvState
+    kv_heads: int
+    head_dim: int
+    window: int
     vocab_size: int
     max_context: int
 
@@ -19,17 +21,22 @@ class Program:
         found: dict[Matrix, None] = {}
         for op in self.ops:
             match op:
-                case Embed(table=matrix) | Sample(head=matrix):
+                case ops.Embed(table=matrix) | ops.Sample(head=matrix):
                     found[matrix] = None
-                case Linear(matrix=matrix) | GatedLinear(matrix=matrix):
+                case ops.Linear(matrix=matrix) | ops.GatedLinear(matrix=matrix):
                     found[matrix] = None
+                case ops.Experts():
+                    found.update((matrix, None) for pair in op.experts for matrix in pair)
         return list(found)
 
     @property
     def head(self) -> Matrix:
-        return next(op.head for op in reversed(self.ops) if isinstance(op, Sample))
+        return next(op.head for op in reversed(self.ops) if isinstance(op, ops.Sample))
 
     @property
     def tensors(self) -> list[Tensor]:
-        gains = [op.gain for op in self.ops if isinstance(op, RmsNorm)]
-        return gains + [tensor for m in self.matrices for tensor in (*m.parts, *m.biases)]
+        found = [tensor for m in self.matrices for tensor in (*m.parts, *m.biases)]
+        for op in self.ops:
+            found += op.gains if isinstance(op, ops.Attention) else ()
+            found += [value for value in vars(op).values() if isinstance(value, Tensor)]
+        return found

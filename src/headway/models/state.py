@@ -1,5 +1,6 @@
 """What a request keeps between steps, and the one formula for its size."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -32,6 +33,23 @@ class Held(NamedTuple):
         return self.full + self.sliding + self.recurrent
 
 
+class PageCosts(NamedTuple):
+    """What a page of each kind takes from the pool, in units. With one kind, a unit is a page."""
+
+    full: int = 1
+    sliding: int = 0
+    slot: int = 0
+    window: int = 0
+    """In tokens."""
+
+    def of(self, context: int, block_size: int) -> int:
+        """The most that a request takes on the way to this length."""
+        pages = pages_for(context, block_size)
+        # A window seldom starts where a page does.
+        in_window = min(pages, pages_for(self.window - 1, block_size) + 1)
+        return self.full * pages + self.sliding * in_window + self.slot
+
+
 @dataclass(frozen=True)
 class Footprint:
     """The bytes of each kind of state that one request holds."""
@@ -45,13 +63,21 @@ class Footprint:
         sliding = self.sliding_per_token * min(context, self.window)
         return Held(self.full_per_token * context, sliding, self.recurrent)
 
+    def unit(self, block_size: int) -> int:
+        """The bytes in a unit of the pool."""
+        return math.gcd(*self._page_bytes(block_size)) or 1
+
+    def costs(self, block_size: int) -> PageCosts:
+        full, sliding, slot = (
+            size // self.unit(block_size) for size in self._page_bytes(block_size)
+        )
+        return PageCosts(full, sliding, slot, self.window)
+
     def allocated(self, context: int, block_size: int) -> int:
-        """The most that it takes on the way to this length, in whole pages."""
-        pages = pages_for(context, block_size)
-        # A window seldom starts where a page does.
-        window_pages = min(pages, pages_for(self.window - 1, block_size) + 1)
-        paged = self.full_per_token * pages + self.sliding_per_token * window_pages
-        return paged * block_size + self.recurrent
+        return self.costs(block_size).of(context, block_size) * self.unit(block_size)
+
+    def _page_bytes(self, block_size: int) -> tuple[int, int, int]:
+        return self.full_per_token * block_size, self.sliding_per_token * block_size, self.recurrent
 
 
 def pages_for(tokens: int, block_size: int) -> int:

@@ -85,7 +85,7 @@ def calibrate(
         kv_cache_dtype=options.kv_cache_dtype,
         threads=options.threads,
         max_context=spec.max_context or limits["max_model_len"],
-        pool_bytes=limits["pages"] * limits["block_size"] * spec.footprint.full_per_token,
+        pool_bytes=limits["pages"] * spec.footprint.unit(limits["block_size"]),
         state_bytes=StateBytes(**asdict(spec.footprint)),
         between_steps=fixed,
         between_steps_per_sequence=each,

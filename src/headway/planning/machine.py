@@ -56,11 +56,6 @@ class Machine:
         return replace(self, noise=[factor * each for each in self.noise or [1.0]])
 
     def limits(self, options: Options, workload: Workload) -> SchedulerConfig:
-        if self.footprint != Footprint(self.footprint.full_per_token or 1):
-            raise OptionError(
-                "only models whose layers all keep a full KV cache can be simulated; "
-                "`headway size` covers the others"
-            )
         longest = max(request.prompt + request.reply for request in workload.requests)
         context = self.max_context or options.max_model_len or longest
         if self.pool_bytes is not None:

@@ -120,7 +120,7 @@ def make_plan(
     if config.kv_layout == "contiguous":
         lengths = [config.max_model_len] * len(requests)
     held = typical([machine.footprint.allocated(n, config.block_size) for n in lengths])
-    pool = config.pages * config.block_size * machine.footprint.full_per_token
+    pool = config.pages * machine.footprint.unit(config.block_size)
 
     cost = machine.make_cost()
     budget = StepBudget(config, cost)

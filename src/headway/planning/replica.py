@@ -5,7 +5,7 @@ from itertools import cycle
 
 from headway.core.errors import InvalidRequest, Overloaded
 from headway.core.sequence import Finish, Sequence, Tenant
-from headway.core.step import Chunk, Output, StepPlan, StepResult
+from headway.core.step import Chore, Chunk, Output, StepPlan, StepResult
 from headway.engine.engine import Engine
 from headway.engine.events import Update
 from headway.planning.machine import Machine
@@ -48,6 +48,9 @@ class Replica:
     @property
     def busy(self) -> bool:
         return self._engine.current_step is not None
+
+    def tidy(self, chores: list[Chore]) -> None:
+        pass
 
     def run(self, plan: StepPlan) -> StepResult:
         """A request's own tokens are all its number, so only shared runs match another's."""
@@ -121,7 +124,7 @@ class Replica:
         for sequence in streams:
             end = sequence.computed + len(ends)
             sequence.tokens += [sequence.random_key] * len(ends)
-            scheduler.cache.grow(sequence, scheduler.cache.shortfall(sequence, end))
+            scheduler.cache.grow(sequence, end)
             scheduler.advance(Chunk(sequence, sequence.computed, end))
             self._timings[sequence].token_times.extend(ends)
         pool = scheduler.cache.pool

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from headway.models.state import PageCosts
+
 Policy = Literal["fair", "fcfs"]
 Batching = Literal["continuous", "static"]
 KvLayout = Literal["paged", "contiguous"]
@@ -11,6 +13,8 @@ KvLayout = Literal["paged", "contiguous"]
 @dataclass(frozen=True, kw_only=True)
 class SchedulerConfig:
     pages: int
+    """The pool's size, in the units of `costs`."""
+    costs: PageCosts = PageCosts()  # noqa: RUF009
     block_size: int
     max_model_len: int
     max_num_seqs: int
@@ -24,6 +28,13 @@ class SchedulerConfig:
     batching: Batching = "continuous"
     kv_layout: KvLayout = "paged"
     prefix_caching: bool = True
+
+    @property
+    def most_pages(self) -> list[int]:
+        """Of each kind, if it had the pool to itself."""
+        return [
+            cost and min(self.pages // cost, 2**30 // self.block_size) for cost in self.costs[:3]
+        ]
 
     @property
     def slots(self) -> int:

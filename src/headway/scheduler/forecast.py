@@ -30,7 +30,7 @@ class Forecast:
     def first_token(self, sequence: Sequence) -> float:
         """The later of waiting for a slot and waiting behind other prompts."""
         scheduler = self._scheduler
-        cached = len(scheduler.cache.find_cached(sequence)) * scheduler.config.block_size
+        cached = scheduler.cache.cached_tokens(sequence)
         own = len(sequence.tokens) - cached
         ahead = scheduler.order.ahead_of(sequence)
         backlog = ahead * scheduler.waiting_tokens / max(1, len(scheduler.waiting))

@@ -23,7 +23,9 @@ class Scheduler:
         self.cost = cost
         self.budget = StepBudget(config, cost)
         reserve = config.max_model_len if config.kv_layout == "contiguous" else 0
-        self.cache = CacheManager(config.pages, config.block_size, config.prefix_caching, reserve)
+        self.cache = CacheManager(
+            config.pages, config.costs, config.block_size, config.prefix_caching, reserve
+        )
         self.accounts = Accounts()
         self.order: Order = Fair(self.accounts) if config.policy == "fair" else FirstCome()
         self.waiting: dict[Sequence, None] = {}
@@ -174,13 +176,24 @@ class Scheduler:
 
     def _allocate(self, plan: StepPlan) -> StepPlan:
         """Gives a plan its pages, preempting until they are there."""
-        size = self.config.block_size
-        needs = {
-            sequence: self.cache.shortfall(sequence, end)
-            for sequence, _, end in plan
-            if end > size * len(sequence.pages)
-        }
-        while sum(needs.values()) > self.cache.pool.available:
+        cache, size = self.cache, self.config.block_size
+
+        def needs() -> dict[Chunk, int]:
+            # A chunk that stays within a page that it has begun needs nothing.
+            return {
+                chunk: cache.shortfall(chunk.sequence, chunk.end)
+                for chunk in plan
+                if (chunk.start - 1) // size != (chunk.end - 1) // size
+            }
+
+        growing = needs()
+        if self.config.costs.sliding and sum(growing.values()) > cache.pool.available:
+            # A long chunk holds more than a window, which shorter ones avoid.
+            plan = [
+                Chunk(s, start, min(end, start // size * size + size)) for s, start, end in plan
+            ]
+            growing = needs()
+        while sum(growing.values()) > cache.pool.available:
             victim = self.order.victim(list(self.running))
             del self.running[victim]
             self.preempted.append(victim)
@@ -188,8 +201,10 @@ class Scheduler:
             victim.preemptions += 1
             self.preemptions += 1
             self.binding = Limit.MEMORY
-            needs.pop(victim, None)
             plan = [chunk for chunk in plan if chunk.sequence is not victim]
-        for sequence, pages in needs.items():
-            self.cache.grow(sequence, pages)
+            growing = needs()
+        for sequence, _, end in growing:
+            cache.grow(sequence, end)
+        for sequence, _, end in plan if self.config.costs.slot else ():
+            cache.plan_snapshots(sequence, end)
         return plan

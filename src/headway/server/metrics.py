@@ -132,7 +132,7 @@ class Metrics(Observer):
     def _add_gauges(self, model: Model) -> None:
         scheduler = model.engine.scheduler
         pool, config = scheduler.cache.pool, scheduler.config
-        page_bytes = config.block_size * model.program.kv.bytes_per_token(model.kv_dtype)
+        unit = model.footprint.unit(config.block_size)
         readings: list[tuple[str, str, Callable[[], float]]] = [
             ("vllm:num_requests_running", "Requests in a slot.", lambda: len(scheduler.running)),
             (
@@ -147,8 +147,8 @@ class Metrics(Observer):
             ),
             (
                 "headway:kv_cache_resident_bytes",
-                "Pages ever used.",
-                lambda: pool.touched * page_bytes,
+                "Pages that cost memory.",
+                lambda: pool.resident * unit,
             ),
             ("headway:weight_bytes", "Packed weights.", lambda: model.weight_bytes),
             ("headway:executor_busy_ratio", "Share of the last 10 s in steps.", self._busy_ratio),
@@ -167,7 +167,7 @@ class Metrics(Observer):
             "vllm:cache_config_info",
             "The cache's settings, as labels.",
             block_size=config.block_size,
-            num_gpu_blocks=config.pages,
+            num_gpu_blocks=config.most_pages[0] or config.most_pages[1],
             cache_dtype=model.kv_dtype,
             enable_prefix_caching=scheduler.cache.prefix_caching,
         ).set(1)

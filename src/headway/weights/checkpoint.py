@@ -1,5 +1,6 @@
 """Reads tensors from a folder of safetensors files."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -47,11 +48,35 @@ def _open(file: Path) -> Iterator[Any]:
 
 class _Entry(NamedTuple):
     file: Path
+    name: str
     dtype: str
     shape: tuple[int, ...]
 
 
-class Checkpoint:
+def slab_rows(tensor: Tensor) -> int:
+    return max(64, _SLAB_ELEMENTS // tensor.shape[-1] // 64 * 64)
+
+
+class Checkpoint(ABC):
+    @abstractmethod
+    def check(self, tensors: Iterable[Tensor]) -> None: ...
+
+    @abstractmethod
+    def dtype(self, tensor: Tensor) -> np.dtype[Any]:
+        """The type that keeps the tensor's precision."""
+
+    @abstractmethod
+    def slabs(self, tensor: Tensor) -> Iterator[NDArray[Any]]:
+        """A tensor's rows as floats, a few megabytes at a time."""
+
+    def floats(self, *tensors: Tensor) -> NDArray[np.float32]:
+        """The tensors, end to end."""
+        return np.concatenate(
+            [slab.astype(np.float32) + each.offset for each in tensors for slab in self.slabs(each)]
+        )
+
+
+class Safetensors(Checkpoint):
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._entries: dict[str, _Entry] = {}
@@ -59,7 +84,10 @@ class Checkpoint:
             with _open(file) as tensors:
                 for name in tensors.keys():  # noqa: SIM118
                     view = tensors.get_slice(name)
-                    self._entries[name] = _Entry(file, view.get_dtype(), tuple(view.get_shape()))
+                    # A multimodal checkpoint keeps its text model under a further name.
+                    self._entries[name.replace("language_model.", "")] = _Entry(
+                        file, name, view.get_dtype(), tuple(view.get_shape())
+                    )
 
     def check(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
@@ -79,16 +107,11 @@ class Checkpoint:
     def dtype(self, tensor: Tensor) -> np.dtype[Any]:
         return _DTYPES[self._entries[tensor.name].dtype]
 
-    def floats(self, *tensors: Tensor) -> NDArray[np.float32]:
-        """The tensors, end to end."""
-        slabs = [slab for tensor in tensors for slab in self.slabs(tensor)]
-        return np.concatenate([slab.astype(np.float32) for slab in slabs])
-
     def slabs(self, tensor: Tensor) -> Iterator[NDArray[Any]]:
-        """A tensor's rows, a few megabytes at a time."""
-        rows = max(64, _SLAB_ELEMENTS // tensor.shape[-1] // 64 * 64)
+        entry = self._entries[tensor.name]
+        rows = slab_rows(tensor)
         for first in range(0, tensor.shape[0], rows):
             # Closing the file unmaps it, so what has been read does not stay resident.
-            with _open(self._entries[tensor.name].file) as tensors:
-                slab = tensors.get_slice(tensor.name)[first : min(first + rows, tensor.shape[0])]
+            with _open(entry.file) as tensors:
+                slab = tensors.get_slice(entry.name)[first : min(first + rows, tensor.shape[0])]
             yield slab

@@ -14,11 +14,16 @@ Precision = Literal["f32", "f16", "bf16", "int8", "int4"]
 # Bits a weight, with its share of the scales.
 BITS: dict[Precision, float] = {"f32": 32, "f16": 16, "bf16": 16, "int8": 8.06, "int4": 4.25}
 INT4_MEAN_BITS = 5.1
-_FLOATS: dict[str, Precision] = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+_NAMED: dict[str, Precision] = {
+    "float32": "f32",
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "int8": "int8",
+}
 
 
 def precision_of(dtype: np.dtype[Any]) -> Precision:
-    return _FLOATS[dtype.name]
+    return _NAMED[dtype.name]
 
 
 def choose_precisions(
@@ -27,6 +32,8 @@ def choose_precisions(
     if quantization == "none":
         return {matrix: _stored_precision(matrix, checkpoint) for matrix in program.matrices}
     precisions: dict[Matrix, Precision] = dict.fromkeys(program.matrices, quantization)
+    # A router is tiny, and its errors change which experts run.
+    precisions |= {m: "f32" for m in precisions if m.role is Role.ROUTER}
     if quantization == "int4":
         spare = (INT4_MEAN_BITS - BITS["int4"]) * sum(matrix.size for matrix in precisions)
         for matrix in _most_sensitive(program):
@@ -56,4 +63,4 @@ def estimate_bytes(precisions: dict[Matrix, Precision]) -> int:
 
 def _stored_precision(matrix: Matrix, checkpoint: Checkpoint) -> Precision:
     stored = {precision_of(checkpoint.dtype(part)) for part in matrix.parts}
-    return stored.pop() if len(stored) == 1 else "f32"
+    return stored.pop() if len(stored) == 1 else "int8" if "int8" in stored else "f32"

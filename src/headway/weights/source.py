@@ -1,5 +1,8 @@
 """Finds a checkpoint's folder, downloading it if need be."""
 
+import json
+import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -8,7 +11,8 @@ from headway.core.errors import ModelError
 from headway.core.files import read_json_object
 from headway.models.config import Config
 from headway.models.families import build_program
-from headway.weights.checkpoint import WEIGHT_INDEX, weight_files
+from headway.models.layout import text_config
+from headway.weights.checkpoint import WEIGHT_INDEX, Checkpoint, Safetensors, weight_files
 
 _SMALL_FILES = [
     "config.json",
@@ -22,22 +26,77 @@ _SMALL_FILES = [
 
 
 def read_config(folder: Path) -> Config:
-    return Config(read_json_object(folder / "config.json", ModelError))
+    return text_config(Config(read_json_object(folder / "config.json", ModelError)))
 
 
 def find_model(model: str, revision: str | None = None) -> Path:
     """A complete copy on disk is used without asking the hub, so starting needs no network."""
     path = Path(model).expanduser()
-    if path.is_dir():
+    if path.is_dir() or (path.is_file() and _is_gguf(model)):
         return path
     if path.is_file():
-        raise ModelError(f"{model} is a file; give the folder that holds config.json")
+        raise ModelError(f"{model} is not a .gguf file; give the folder that holds config.json")
     with _from_hub(model):
+        if _is_gguf(model):
+            return _download_gguf(*model.rsplit(":", 1), revision=revision)
         return _downloaded(model, revision) or _download(model, revision)
 
 
+@contextmanager
+def open_model(path: Path) -> Iterator[tuple[Path, Checkpoint]]:
+    """A folder with the model's config and tokenizer, for the length of the block; its weights."""
+    if path.is_dir():
+        build_program(read_config(path))  # An unsupported model may well have other files.
+        yield path, Safetensors(path)
+        return
+    from headway.weights.gguf import config, vocabulary
+    from headway.weights.gguf.checkpoint import GgufCheckpoint
+    from headway.weights.gguf.file import GgufFile
+
+    file = GgufFile(path)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "config.json").write_text(json.dumps(config.read_config(file)))
+        tokenizer, settings = vocabulary.read_tokenizer(file)
+        (folder / "tokenizer.json").write_text(tokenizer, encoding="utf-8")
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+        yield folder, GgufCheckpoint(file)
+
+
+def _is_gguf(model: str) -> bool:
+    return model.lower().endswith(".gguf") or (":" in model and not Path(model).exists())
+
+
+def choose_gguf(names: list[str], quant: str) -> list[str]:
+    """The parts of the one model among these files that has this quantisation."""
+    files = sorted(name for name in names if name.endswith(".gguf") and "mmproj" not in name)
+    wanted = re.compile(rf"[-._/]{re.escape(quant)}(-\d{{5}}-of-\d{{5}})?\.gguf$", re.IGNORECASE)
+    found = [name for name in files if wanted.search(f"/{name}")]
+    if not found:
+        raise ModelError(f"there is no {quant} among the GGUF files: {', '.join(files) or 'none'}")
+    shortest = min(map(len, found))
+    return [name for name in found if len(name) == shortest]
+
+
+def _download_gguf(repo: str, quant: str, *, revision: str | None) -> Path:
+    from huggingface_hub import list_repo_files, snapshot_download
+
+    from headway.weights.gguf.file import parts_of
+
+    with suppress(ModelError, OSError):
+        folder = Path(snapshot_download(repo, revision=revision, local_files_only=True))
+        present = [str(file.relative_to(folder)) for file in folder.rglob("*.gguf")]
+        if all(map(Path.exists, parts_of(first := folder / choose_gguf(present, quant)[0]))):
+            return first
+    names = choose_gguf(list_repo_files(repo, revision=revision), quant)
+    return Path(snapshot_download(repo, revision=revision, allow_patterns=names), names[0])
+
+
 def find_config(model: str, revision: str | None = None) -> Config:
-    """The config of a file, a folder or a name on the hub. No weights are fetched."""
+    """The config of a file, a folder or a name on the hub. Only a GGUF's weights are fetched."""
+    if _is_gguf(model):
+        with open_model(find_model(model, revision)) as (folder, _):
+            return read_config(folder)
     path = Path(model).expanduser()
     if path.exists():
         return read_config(path) if path.is_dir() else Config(read_json_object(path, ModelError))
@@ -53,7 +112,7 @@ def find_config(model: str, revision: str | None = None) -> Config:
 def stored_size(model: str, revision: str | None = None) -> int | None:
     """The bytes of a checkpoint's weight files, if they are on disk or the hub lists them."""
     path = Path(model).expanduser()
-    if path.is_file():
+    if path.is_file() or _is_gguf(model):
         return None
     with suppress(ModelError, OSError):
         if folder := path if path.is_dir() else _downloaded(model, revision):
@@ -69,7 +128,11 @@ def stored_size(model: str, revision: str | None = None) -> int | None:
 
 @contextmanager
 def _from_hub(model: str) -> Iterator[None]:
-    if Path(model).is_absolute() or model.startswith((".", "~")) or model.endswith(".json"):
+    if (
+        Path(model).is_absolute()
+        or model.startswith((".", "~"))
+        or model.endswith((".json", ".gguf"))
+    ):
         raise ModelError(f"{model} does not exist")
     try:
         yield

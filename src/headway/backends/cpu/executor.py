@@ -7,7 +7,7 @@ from headway.backends.cpu import _native
 from headway.core.errors import OptionError
 from headway.core.sampling import uniform
 from headway.core.sequence import Sequence
-from headway.core.step import Chunk, Output, StepPlan, StepResult
+from headway.core.step import Chore, Chunk, Copy, Output, StepPlan, StepResult
 from headway.models.state import KvDtype
 
 _MAX_INT32 = 2**31 - 1
@@ -20,9 +20,17 @@ def check_block_size(block_size: int) -> None:
 
 class CpuExecutor:
     def __init__(
-        self, model: _native.Model, pages: int, block_size: int, kv_dtype: KvDtype
+        self, model: _native.Model, pages: list[int], block_size: int, kv_dtype: KvDtype
     ) -> None:
+        """`pages` is the most that there can be of each kind."""
         self._runner = _native.Runner(model, pages, block_size, kv_dtype == "int8")
+
+    def tidy(self, chores: list[Chore]) -> None:
+        for chore in chores:
+            if isinstance(chore, Copy):
+                self._runner.copy_slot(*chore)
+            else:
+                self._runner.release(int(chore.kind), chore.page)
 
     def run(self, plan: StepPlan) -> StepResult:
         return list(map(Output._make, self._runner.step(list(map(_native_chunk, plan)))))
@@ -46,6 +54,10 @@ def _native_chunk(chunk: Chunk) -> _native.Chunk:
         chunk.targets,
         _draw(sequence, end) if chunk.draws else None,
         -1 if top_logprobs is None else top_logprobs,
+        sequence.window_pages,
+        sequence.window_start,
+        -1 if sequence.slot is None else sequence.slot,
+        tuple(sequence.snapshots.items()),
     )
 
 

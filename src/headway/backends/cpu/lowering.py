@@ -22,8 +22,12 @@ def lower(
     on_packed: Callable[[int], None],
 ) -> _native.Model:
     """`on_packed` is told the number of weights in each piece as it is done."""
-    kv = program.kv
-    model = _native.Model(instruction_set, threads, kv.layers, kv.heads, kv.head_dim)
+    model = _native.Model(
+        instruction_set, threads, program.kv_heads, program.head_dim, program.window
+    )
+
+    def floats(*tensors: ops.Tensor) -> list[float]:
+        return list(checkpoint.floats(*tensors).ravel().tolist()) if tensors else []
 
     @cache
     def buffer(declared: ops.Buffer) -> int:
@@ -31,7 +35,7 @@ def lower(
 
     @cache
     def rotary(declared: ops.Rotary) -> int:
-        return model.add_rotary(declared.frequencies)
+        return model.add_rotary(declared.frequencies, declared.scale)
 
     @cache
     def packed(matrix: ops.Matrix) -> int:
@@ -48,24 +52,59 @@ def lower(
         return index
 
     def linear(op: ops.Linear | ops.GatedLinear, epilogue: _native.Epilogue) -> None:
-        bias = checkpoint.floats(*op.matrix.biases).tolist() if op.matrix.biases else []
+        bias = floats(*op.matrix.biases)
         model.linear(buffer(op.source), buffer(op.target), packed(op.matrix), bias, epilogue)
 
     for op in program.ops:
         match op:
             case ops.Embed():
-                model.embed(packed(op.table), buffer(op.target))
+                model.embed(packed(op.table), buffer(op.target), op.scale)
             case ops.RmsNorm():
-                gain = checkpoint.floats(op.gain).tolist()
-                model.norm(buffer(op.source), buffer(op.target), gain, op.epsilon)
+                gain = floats(op.gain)
+                model.norm(buffer(op.source), buffer(op.target), gain, op.epsilon, op.accumulate)
             case ops.Linear():
                 linear(op, _native.Epilogue.add if op.accumulate else _native.Epilogue.store)
             case ops.GatedLinear():
-                linear(op, _native.Epilogue.silu_gate)
+                linear(op, _native.Epilogue[f"{op.activation}_gate"])
             case ops.Attention():
-                source, target = buffer(op.source), buffer(op.target)
-                table = rotary(op.rotary)
-                model.attention(source, target, op.kv_layer, op.query_heads, op.scale, table)
+                model.attention(
+                    buffer(op.source),
+                    buffer(op.target),
+                    op.sliding,
+                    op.query_heads,
+                    op.scale,
+                    rotary(op.rotary),
+                    op.gated,
+                    floats(*op.gains[:1]),
+                    floats(*op.gains[1:]),
+                    op.epsilon,
+                )
+            case ops.Convolution():
+                model.convolution(buffer(op.source), buffer(op.target), floats(op.weights))
+            case ops.DeltaRule():
+                model.delta_rule(
+                    buffer(op.mixed),
+                    buffer(op.projected),
+                    buffer(op.target),
+                    op.key_heads,
+                    op.key_dim,
+                    np.exp(floats(op.log_decay)).tolist(),
+                    floats(op.step_bias),
+                    floats(op.gain),
+                    op.epsilon,
+                )
+            case ops.Experts():
+                model.experts(
+                    buffer(op.source),
+                    buffer(op.scores),
+                    buffer(ops.Buffer("an expert's rows", op.source.width)),
+                    buffer(ops.Buffer("an expert's hidden", op.experts[0][1].inputs)),
+                    buffer(op.target),
+                    [packed(gate_up) for gate_up, _ in op.experts],
+                    [packed(down) for _, down in op.experts],
+                    op.active,
+                    op.normalise,
+                )
             case ops.SelectRows():
                 model.select([buffer(each) for each in op.buffers])
             case ops.Sample():

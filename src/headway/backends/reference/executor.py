@@ -1,29 +1,36 @@
 """Runs a program in fp32, one sequence at a time."""
 
+from collections import defaultdict
+from collections.abc import Callable
 from functools import cache
 from typing import assert_never
 
 import numpy as np
-from numpy.typing import NDArray
 
+from headway.backends.reference import layers
+from headway.backends.reference.layers import Floats
 from headway.backends.reference.sampling import describe, draw
-from headway.core.step import Chunk, StepPlan, StepResult
+from headway.core.step import Chore, Chunk, Copy, StepPlan, StepResult
 from headway.models import ops
 from headway.models.program import Program
 from headway.weights.checkpoint import Checkpoint
 
-Floats = NDArray[np.float32]
+Recurrence = Callable[[Floats | None, int], tuple[Floats, Floats]]
 
 
 class ReferenceExecutor:
-    def __init__(
-        self, program: Program, checkpoint: Checkpoint, pages: int, block_size: int
-    ) -> None:
+    def __init__(self, program: Program, checkpoint: Checkpoint, block_size: int) -> None:
         self._program = program
         self._read = cache(checkpoint.floats)
         self._block_size = block_size
-        kv = program.kv
-        self._kv = np.zeros((kv.layers, pages * block_size, 2, kv.heads, kv.head_dim), np.float32)
+        # Each op, known by its place in the program, has its own pages and part of each slot.
+        self._kv: dict[tuple[int, int, int], Floats] = {}
+        self._slots: defaultdict[int | None, dict[int, Floats]] = defaultdict(dict)
+
+    def tidy(self, chores: list[Chore]) -> None:
+        for chore in chores:
+            if isinstance(chore, Copy):
+                self._slots[chore.target] = dict(self._slots[chore.source])
 
     def run(self, plan: StepPlan) -> StepResult:
         outputs = []
@@ -38,60 +45,111 @@ class ReferenceExecutor:
     def logits(self, chunk: Chunk) -> Floats:
         """Runs a chunk, and returns a row for each of its outputs."""
         rows: dict[ops.Buffer, Floats] = {}
-        for op in self._program.ops:
+        for place, op in enumerate(self._program.ops):
             match op:
                 case ops.Embed():
                     tokens = chunk.sequence.tokens[chunk.start : chunk.end]
-                    rows[op.target] = self._read(*op.table.parts)[tokens]
+                    result = self._read(*op.table.parts)[tokens] * op.scale
                 case ops.RmsNorm():
-                    x = rows[op.source]
-                    rms = np.sqrt((x * x).mean(axis=-1, keepdims=True) + op.epsilon)
-                    rows[op.target] = x / rms * self._read(op.gain)
+                    result = layers.rms_norm(rows[op.source], self._read(op.gain), op.epsilon)
                 case ops.Linear():
-                    product = self._multiply(rows[op.source], op.matrix)
-                    rows[op.target] = rows[op.target] + product if op.accumulate else product
+                    result = self._multiply(rows[op.source], op.matrix)
                 case ops.GatedLinear():
-                    gate, up = np.split(self._multiply(rows[op.source], op.matrix), 2, axis=-1)
-                    rows[op.target] = gate * (1 + np.tanh(gate / 2)) / 2 * up
+                    result = layers.gated(self._multiply(rows[op.source], op.matrix), op.activation)
                 case ops.Attention():
-                    rows[op.target] = self._attend(op, rows[op.source], chunk)
+                    result = self._attend(place, op, rows[op.source], chunk)
+                case ops.Convolution():
+                    result = self._convolve(place, op, rows[op.source], chunk)
+                case ops.DeltaRule():
+                    result = self._delta_rule(place, op, rows[op.mixed], rows[op.projected], chunk)
+                case ops.Experts():
+                    result = rows[op.target] + self._mix(op, rows[op.source], rows[op.scores])
                 case ops.SelectRows():
                     first = chunk.sequence.next_output - chunk.start
                     rows = {buffer: rows[buffer][first:] for buffer in op.buffers}
+                    continue
                 case ops.Sample():
                     return self._multiply(rows[op.source], op.head)
                 case _:
                     assert_never(op)
+            accumulates = isinstance(op, ops.Linear | ops.RmsNorm) and op.accumulate
+            rows[op.target] = rows[op.target] + result if accumulates else result
         raise ValueError("the program does not end by sampling")
 
     def _multiply(self, x: Floats, matrix: ops.Matrix) -> Floats:
         product = x @ self._read(*matrix.parts).T
         return product + self._read(*matrix.biases) if matrix.biases else product
 
-    def _attend(self, op: ops.Attention, qkv: Floats, chunk: Chunk) -> Floats:
-        kv = self._program.kv
-        context = np.arange(chunk.end)
-        positions = context[chunk.start :]
-        heads = qkv.reshape(len(qkv), -1, kv.head_dim)
-        queries, keys, values = np.split(heads, [op.query_heads, op.query_heads + kv.heads], axis=1)
-        page, offset = np.divmod(context, self._block_size)
-        slots = np.array(chunk.sequence.pages)[page] * self._block_size + offset
-        stored = self._kv[op.kv_layer]
-        stored[slots[positions]] = np.stack([_rotate(keys, positions, op.rotary), values], axis=1)
+    def _attend(self, place: int, op: ops.Attention, qkv: Floats, chunk: Chunk) -> Floats:
+        program, sequence = self._program, chunk.sequence
+        window = program.window if op.sliding else chunk.end
+        context = np.arange(max(0, chunk.start - window + 1), chunk.end)
+        positions = np.arange(chunk.start, chunk.end)
+        heads = qkv.reshape(len(qkv), -1, program.head_dim)
+        queries, keys, values = np.split(heads, [-2 * program.kv_heads, -program.kv_heads], axis=1)
+        queries, gates = (queries[:, ::2], queries[:, 1::2]) if op.gated else (queries, None)
+        if op.gains:
+            queries = layers.rms_norm(queries, self._read(op.gains[0]), op.epsilon)
+            keys = layers.rms_norm(keys, self._read(op.gains[1]), op.epsilon)
 
-        group = op.query_heads // kv.heads
-        keys, values = stored[slots].repeat(group, axis=2).transpose(1, 2, 0, 3)
-        queries = _rotate(queries, positions, op.rotary).swapaxes(0, 1)
+        def cell(position: int) -> tuple[int, int, int]:
+            page, offset = divmod(position, self._block_size)
+            if op.sliding:
+                return place, sequence.window_pages[page - sequence.window_start], offset
+            return place, sequence.pages[page], offset
+
+        entries = np.stack([layers.rotate(keys, positions, op.rotary), values], axis=1)
+        self._kv.update(zip(map(cell, positions.tolist()), entries, strict=True))
+        stored = np.stack([self._kv[cell(position)] for position in context.tolist()])
+        group = op.query_heads // program.kv_heads
+        keys, values = stored.repeat(group, axis=2).transpose(1, 2, 0, 3)
+        queries = layers.rotate(queries, positions, op.rotary).swapaxes(0, 1)
         scores = queries @ keys.swapaxes(1, 2) * op.scale
-        scores[:, context > positions[:, None]] = -np.inf
-        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        attended: Floats = weights / weights.sum(axis=-1, keepdims=True) @ values
-        return attended.swapaxes(0, 1).reshape(len(qkv), -1)
+        age = positions[:, None] - context
+        scores[:, (age < 0) | (age >= window)] = -np.inf
+        attended: Floats = (layers.softmax(scores) @ values).swapaxes(0, 1)
+        return (attended if gates is None else attended * layers.sigmoid(gates)).reshape(
+            len(qkv), -1
+        )
 
+    def _recur(self, place: int, chunk: Chunk, step: Recurrence) -> Floats:
+        sequence, outputs = chunk.sequence, []
+        state = self._slots[sequence.slot][place] if chunk.start else None
+        for row, position in enumerate(range(chunk.start + 1, chunk.end + 1)):
+            state, output = step(state, row)
+            outputs.append(output)
+            for slot in (sequence.slot, sequence.snapshots.get(position, sequence.slot)):
+                self._slots[slot][place] = state
+        return np.stack(outputs)
 
-def _rotate(heads: Floats, positions: NDArray[np.int_], rotary: ops.Rotary) -> Floats:
-    pairs = len(rotary.frequencies)
-    angles = positions.astype(np.float32)[:, None, None] * np.array(rotary.frequencies, np.float32)
-    low, high, rest = np.split(heads, [pairs, 2 * pairs], axis=-1)
-    cos, sin = np.cos(angles), np.sin(angles)
-    return np.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=-1)
+    def _convolve(self, place: int, op: ops.Convolution, rows: Floats, chunk: Chunk) -> Floats:
+        weights = self._read(op.weights)
+        return self._recur(place, chunk, lambda past, i: layers.convolve(past, rows[i], weights))
+
+    def _delta_rule(
+        self, place: int, op: ops.DeltaRule, mixed: Floats, projected: Floats, chunk: Chunk
+    ) -> Floats:
+        (heads,) = op.log_decay.shape
+        _, gates, writes, steps = np.split(projected, [op.mixed.width, -2 * heads, -heads], axis=1)
+        elapsed = np.logaddexp(0, steps + self._read(op.step_bias))
+        decay, strength = (
+            np.exp(-np.exp(self._read(op.log_decay)) * elapsed),
+            layers.sigmoid(writes),
+        )
+        read = self._recur(
+            place, chunk, lambda old, i: layers.delta_rule(old, op, mixed[i], decay[i], strength[i])
+        )
+        normed = layers.rms_norm(read, self._read(op.gain), op.epsilon).reshape(gates.shape)
+        return layers.gated(np.hstack([gates, normed]))
+
+    def _mix(self, op: ops.Experts, x: Floats, scores: Floats) -> Floats:
+        weights = layers.softmax(scores)
+        weights[np.argsort(-scores, axis=1, kind="stable").argsort(axis=1) >= op.active] = 0
+        if op.normalise:
+            weights /= weights.sum(axis=1, keepdims=True)
+        total = np.zeros_like(x)
+        for weight, (gate_up, down) in zip(weights.T, op.experts, strict=True):
+            total += weight[:, None] * self._multiply(
+                layers.gated(self._multiply(x, gate_up)), down
+            )
+        return total

@@ -1,0 +1,144 @@
+// Layers that keep a fixed state: a causal convolution, and the gated delta rule.
+//
+// Tokens go through one recurrence, one at a time, so a prompt gives what its tokens would alone.
+#pragma once
+
+#include "kernels/rowwise.h"
+
+namespace headway {
+namespace {
+
+void convolve(const ConvolutionLayer& layer, const RecurrentTask& task, int first, int end) {
+  const int past = layer.taps - 1;
+  float* history = task.state + layer.state_offset;
+  // Before the task's first token come the inputs that its state remembers.
+  const auto input = [&](int token) -> const float* {
+    return token < 0 ? history + (past + token) * layer.channels : layer.in[task.first_row + token];
+  };
+  const auto remember = [&](float* target, int tokens) {
+    for (int i = 0; i < past; ++i) {
+      const float* source = input(tokens - past + i);
+      std::copy(source + first, source + end, target + i * layer.channels + first);
+    }
+  };
+  for (int i = 0; task.fresh && i < past; ++i) {
+    std::fill_n(history + i * layer.channels + first, end - first, 0.0f);
+  }
+  for (int token = 0; token < task.tokens; ++token) {
+    for (int at = first; at < end; at += kLanes) {
+      Floats sum{};
+      for (int tap = 0; tap <= past; ++tap) {
+        sum = fma(load(layer.weights + tap * layer.channels + at),
+                  load(input(token - past + tap) + at), sum);
+      }
+      store(layer.out[task.first_row + token] + at, silu(sum));
+    }
+  }
+  for (const Save& save : task.saves) remember(save.state + layer.state_offset, save.tokens);
+  remember(history, task.tokens);
+}
+
+// A head's state is held in strips of this many values by all its keys. One fits the L1 cache.
+constexpr int kStrip = 2 * kLanes;
+
+// One token's share of a head, ready for the recurrence.
+struct DeltaToken {
+  DeltaToken(const DeltaShape& shape, float* scratch, int token)
+      : query(scratch + token * shape.token_floats()),
+        key(query + shape.padded_keys()),
+        value(key + shape.padded_keys()),
+        rates(value + shape.padded_values()) {}
+
+  float *query, *key;
+  float* value;  // The recurrence leaves its output here.
+  float* rates;  // Decay, then the strength of the write.
+};
+
+inline void copy_padded(const float* in, int count, int padded, float* out) {
+  std::fill(std::copy_n(in, count, out), out + padded, 0.0f);
+}
+
+inline void copy_unit(const float* in, int count, int padded, float length, float* out) {
+  copy_padded(in, count, padded, out);
+  const float scale = length / std::sqrt(sum_of_squares(out, padded) + 1e-6f);
+  for (int i = 0; i < padded; i += kLanes) store(out + i, load(out + i) * scale);
+}
+
+inline void read_token(const DeltaLayer& layer, int row, int head, const DeltaToken& token) {
+  const DeltaShape& shape = layer.shape;
+  const int dim = shape.key_dim, keys = shape.key_heads * dim;
+  const float* mixed = layer.mixed[row];
+  const float* query = mixed + head / (shape.value_heads / shape.key_heads) * dim;
+  copy_unit(query, dim, shape.padded_keys(), 1 / std::sqrt(static_cast<float>(dim)), token.query);
+  copy_unit(query + keys, dim, shape.padded_keys(), 1, token.key);
+  copy_padded(mixed + 2 * keys + head * shape.value_dim, shape.value_dim, shape.padded_values(),
+              token.value);
+  const float* rates = layer.projected[row] + shape.channels() + shape.outputs() + head;
+  const float x = rates[shape.value_heads] + layer.step_bias[head];
+  const float softplus = x > 20 ? x : std::log1p(std::exp(x));
+  const float decay = std::exp(-layer.decay_rate[head] * softplus);
+  token.rates[0] = decay < 1e-12f ? 0 : decay;  // Denormals would slow the recurrence.
+  token.rates[1] = 1 / (1 + std::exp(-rates[0]));
+}
+
+HEADWAY_INLINE void step_strip(float* strip, int keys, int column, const DeltaToken& token) {
+  // Alternate keys go to separate sums, which hides the latency of each addition.
+  Floats recalled[2][2] = {}, read[2][2] = {}, change[2];
+  for (int i = 0; i < keys; i += 2) {
+    HEADWAY_UNROLL
+    for (int part = 0; part < 4; ++part) {
+      Floats& sum = recalled[part / 2][part % 2];
+      sum = fma(load(strip + i * kStrip + part * kLanes), splat(token.key[i + part / 2]), sum);
+    }
+  }
+  const float decay = token.rates[0];
+  for (int v = 0; v < 2; ++v) {
+    const Floats value = load(token.value + column + v * kLanes);
+    change[v] = (value - decay * (recalled[0][v] + recalled[1][v])) * token.rates[1];
+  }
+  for (int i = 0; i < keys; i += 2) {
+    HEADWAY_UNROLL
+    for (int part = 0; part < 4; ++part) {
+      float* cell = strip + i * kStrip + part * kLanes;
+      __builtin_prefetch(cell + keys * kStrip, 1, 2);
+      const Floats state =
+          fma(change[part % 2], splat(token.key[i + part / 2]), load(cell) * decay);
+      store(cell, state);
+      Floats& sum = read[part / 2][part % 2];
+      sum = fma(state, splat(token.query[i + part / 2]), sum);
+    }
+  }
+  for (int v = 0; v < 2; ++v) store(token.value + column + v * kLanes, read[0][v] + read[1][v]);
+}
+
+void delta_rule(const DeltaLayer& layer, const RecurrentTask& task, int head, float* scratch) {
+  const DeltaShape& shape = layer.shape;
+  const int keys = shape.padded_keys(), values = shape.padded_values();
+  for (int token = 0; token < task.tokens; ++token) {
+    read_token(layer, task.first_row + token, head, {shape, scratch, token});
+  }
+  for (int column = 0; column < values; column += kStrip) {
+    const size_t offset = layer.state_offset + (size_t{1} * head * values + column) * keys;
+    float* strip = task.state + offset;
+    if (task.fresh) std::fill_n(strip, keys * kStrip, 0.0f);
+    for (int token = 0; token < task.tokens; ++token) {
+      step_strip(strip, keys, column, {shape, scratch, token});
+      for (const Save& save : task.saves) {
+        if (save.tokens == token + 1) std::copy_n(strip, keys * kStrip, save.state + offset);
+      }
+    }
+  }
+  for (int index = 0; index < task.tokens; ++index) {
+    const int row = task.first_row + index, first = head * shape.value_dim;
+    float* value = DeltaToken(shape, scratch, index).value;
+    const float* gate = layer.projected[row] + shape.channels() + first;
+    rms_norm(value, layer.gain, shape.value_dim, layer.epsilon, value, false);
+    for (int i = 0; i < shape.value_dim; i += kLanes) {
+      store(value + i, load(value + i) * silu(load(gate + i)));
+    }
+    std::copy_n(value, shape.value_dim, layer.out[row] + first);
+  }
+}
+
+}  // namespace
+}  // namespace headway

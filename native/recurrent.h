@@ -1,0 +1,55 @@
+// The shapes of the layers that keep a fixed state, and what their kernels are given.
+#pragma once
+
+#include <vector>
+
+#include "base.h"
+
+namespace headway {
+
+// Where to leave a copy of the state as it is after this many of a task's tokens.
+struct Save {
+  int tokens;
+  float* state;
+};
+
+// Consecutive tokens of one sequence. `state` is its slot, which all layers share.
+struct RecurrentTask {
+  int first_row;
+  int tokens;
+  bool fresh;  // The sequence starts here, so whatever the slot holds is another's.
+  float* state;
+  std::vector<Save> saves;
+};
+
+struct ConvolutionLayer {
+  int channels;  // Padded.
+  int taps;
+  const float* weights;  // A row of channels for each tap, oldest first.
+  size_t state_offset;
+  Rows in;
+  Rows out;
+};
+
+struct DeltaShape {
+  int channels() const { return 2 * key_heads * key_dim + outputs(); }
+  int outputs() const { return value_heads * value_dim; }
+  int padded_keys() const { return round_up(key_dim, 16); }
+  int padded_values() const { return round_up(value_dim, 32); }
+  size_t token_floats() const { return 2 * padded_keys() + padded_values() + 16; }
+  size_t state_floats() const { return size_t{1} * value_heads * padded_keys() * padded_values(); }
+
+  int key_heads, value_heads, key_dim, value_dim;
+};
+
+struct DeltaLayer {
+  DeltaShape shape;
+  const float *decay_rate, *step_bias, *gain;
+  float epsilon;
+  size_t state_offset;
+  Rows mixed;      // Queries, keys and values, after the convolution.
+  Rows projected;  // The same before it; then output gates, write strengths and time steps.
+  Rows out;
+};
+
+}  // namespace headway

@@ -1,0 +1,135 @@
+"""The blocks that families are made of. Each method appends its ops to the program."""
+
+from typing import Literal
+
+from headway.core.errors import ModelError
+from headway.models import ops
+from headway.models.config import Config
+from headway.models.layout import Layer, read_layers
+from headway.models.ops import Buffer, Matrix, Role, Tensor
+from headway.models.program import Program
+from headway.models.rotary import read_rotary
+
+_ACTIVATIONS: dict[str, Literal["silu", "gelu"]] = {"silu": "silu", "gelu_pytorch_tanh": "gelu"}
+
+
+def matrix(role: Role, inputs: int, outputs: dict[str, int], bias: bool = False) -> Matrix:
+    parts = tuple(Tensor(f"{name}.weight", (rows, inputs)) for name, rows in outputs.items())
+    biases = tuple(Tensor(f"{name}.bias", (rows,)) for name, rows in outputs.items() if bias)
+    return Matrix(role, parts, biases)
+
+
+class Decoder:
+    """Blocks read `normed`, and add their result to `stream`."""
+
+    def __init__(
+        self, config: Config, *kinds: Layer, gain_offset: float = 0.0, scale_embedding: bool = False
+    ) -> None:
+        """`kinds` are the layers that the family has. Its norms multiply by gain + offset."""
+        self.config = config
+        self.width = config.count("hidden_size")
+        self.epsilon = config.number("rms_norm_eps", 1e-6)
+        self.stream, self.normed = Buffer("stream", self.width), Buffer("normed", self.width)
+        self.layers = {f"model.layers.{i}": kind for i, kind in enumerate(read_layers(config))}
+        if strange := set(self.layers.values()) - set(kinds):
+            raise ModelError(f"config.json: this family has no {min(strange)} layers")
+        self._gain_offset = gain_offset
+        self._heads = config.count("num_attention_heads", most=1024)
+        self._kv_heads = config.count("num_key_value_heads", self._heads)
+        self._head_dim = config.count("head_dim", self.width // self._heads, most=1024)
+        if self._heads % self._kv_heads:
+            raise ModelError("config.json: num_key_value_heads must divide num_attention_heads")
+        self._vocab = config.count("vocab_size")
+        self._table = matrix(Role.EMBEDDING, self.width, {"model.embed_tokens": self._vocab})
+        scale = self.width**0.5 if scale_embedding else 1.0
+        self.ops: list[ops.Op] = [ops.Embed(self._table, self.stream, scale)]
+
+    def gain(self, name: str, width: int) -> Tensor:
+        return Tensor(f"{name}.weight", (width,), self._gain_offset)
+
+    def norm(self, name: str) -> None:
+        gain = self.gain(name, self.width)
+        self.ops.append(ops.RmsNorm(self.stream, self.normed, gain, self.epsilon))
+
+    def project(self, source: Buffer, weights: Matrix, then_norm: str | None = None) -> None:
+        """Adds a block's result to the stream, through a norm if it names one."""
+        if then_norm is None:
+            self.ops.append(ops.Linear(source, self.stream, weights, accumulate=True))
+            return
+        gain = self.gain(then_norm, self.width)
+        self.ops.append(ops.Linear(source, self.normed, weights))
+        self.ops.append(ops.RmsNorm(self.normed, self.stream, gain, self.epsilon, accumulate=True))
+
+    def end_mixing(self, layer: str, mixed: Buffer) -> None:
+        """After the last layer has mixed tokens, only the rows that yield an output matter."""
+        if layer == next(reversed(self.layers)):
+            self.ops.append(ops.SelectRows((self.stream, mixed)))
+
+    def attention(
+        self,
+        layer: str,
+        *,
+        input_bias: bool = False,
+        head_norms: bool = False,
+        gated: bool = False,
+        scale: float | None = None,
+        then_norm: str | None = None,
+    ) -> None:
+        name, dim, sliding = (
+            f"{layer}.self_attn",
+            self._head_dim,
+            self.layers[layer] is Layer.SLIDING,
+        )
+        queries, keys = self._heads * dim, self._kv_heads * dim
+        parts = {"q_proj": queries * (1 + gated), "k_proj": keys, "v_proj": keys}
+        qkv, attended = Buffer("qkv", sum(parts.values())), Buffer("attended", queries)
+        bias = self.config.flag("attention_bias")
+        inputs = {f"{name}.{part}": rows for part, rows in parts.items()}
+        self.ops += [
+            ops.Linear(self.normed, qkv, matrix(Role.QKV, self.width, inputs, bias or input_bias)),
+            ops.Attention(
+                qkv,
+                attended,
+                query_heads=self._heads,
+                scale=scale or dim**-0.5,
+                rotary=read_rotary(self.config, dim, sliding),
+                sliding=sliding,
+                gated=gated,
+                gains=tuple(self.gain(f"{name}.{each}_norm", dim) for each in "qk" if head_norms),
+                epsilon=self.epsilon,
+            ),
+        ]
+        self.end_mixing(layer, attended)
+        out = matrix(Role.ATTENTION_OUT, queries, {f"{name}.o_proj": self.width}, bias)
+        self.project(attended, out, then_norm)
+
+    def mlp_matrices(self, name: str, inner: int) -> tuple[Matrix, Matrix]:
+        bias = self.config.flag("mlp_bias")
+        gate_up = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
+        return (
+            matrix(Role.GATE_UP, self.width, gate_up, bias),
+            matrix(Role.DOWN, inner, {f"{name}.down_proj": self.width}, bias),
+        )
+
+    def mlp(self, layer: str, then_norm: str | None = None) -> None:
+        activation = self.config.text(self.config.first("hidden_activation", "hidden_act"), "silu")
+        if activation not in _ACTIVATIONS:
+            raise ModelError(f"the activation {activation!r} is not supported")
+        hidden = Buffer("gated", self.config.count("intermediate_size"))
+        gate_up, down = self.mlp_matrices(f"{layer}.mlp", hidden.width)
+        self.ops.append(ops.GatedLinear(self.normed, hidden, gate_up, _ACTIVATIONS[activation]))
+        self.project(hidden, down, then_norm)
+
+    def finish(self) -> Program:
+        config, head = self.config, self._table
+        if not config.flag("tie_word_embeddings"):
+            head = matrix(Role.EMBEDDING, self.width, {"lm_head": self._vocab})
+        self.norm("model.norm")
+        return Program(
+            ops=(*self.ops, ops.Sample(self.normed, head)),
+            kv_heads=self._kv_heads,
+            head_dim=self._head_dim,
+            window=config.count("sliding_window") if Layer.SLIDING in self.layers.values() else 0,
+            vocab_size=self._vocab,
+            max_context=config.count("max_position_embeddings", 2048, most=2**28),
+        )

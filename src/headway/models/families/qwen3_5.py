@@ -1,0 +1,59 @@
+"""Qwen3.5's text model: gated DeltaNet layers between layers of gated full attention."""
+
+from headway.core.errors import ModelError
+from headway.models import ops
+from headway.models.config import Config
+from headway.models.decoder import Decoder, matrix
+from headway.models.layout import Layer
+from headway.models.ops import Buffer, Role, Tensor
+from headway.models.program import Program
+
+
+def qwen3_5(config: Config) -> Program:
+    model = Decoder(config, Layer.FULL, Layer.DELTA, gain_offset=1)
+    for layer, kind in model.layers.items():
+        model.norm(f"{layer}.input_layernorm")
+        if kind is Layer.DELTA:
+            _delta_net(model, layer)
+        else:
+            model.attention(layer, head_norms=True, gated=True)
+        model.norm(f"{layer}.post_attention_layernorm")
+        model.mlp(layer)
+    return model.finish()
+
+
+def _delta_net(model: Decoder, layer: str) -> None:
+    sizes = (
+        "num_key_heads",
+        "num_value_heads",
+        "key_head_dim",
+        "value_head_dim",
+        "conv_kernel_dim",
+    )
+    key_heads, heads, key_dim, value_dim, taps = (
+        model.config.count(f"linear_{size}", most=1024) for size in sizes
+    )
+    if heads % key_heads:
+        raise ModelError("config.json: linear_num_key_heads must divide linear_num_value_heads")
+    name, values = f"{layer}.linear_attn", heads * value_dim
+    mixed, recalled = Buffer("mixed", 2 * key_heads * key_dim + values), Buffer("recalled", values)
+    parts = {"qkv": mixed.width, "z": values, "b": heads, "a": heads}
+    inputs = {f"{name}.in_proj_{part}": rows for part, rows in parts.items()}
+    projected = Buffer("projected", sum(parts.values()))
+    model.ops += [
+        ops.Linear(model.normed, projected, matrix(Role.QKV, model.width, inputs)),
+        ops.Convolution(projected, mixed, Tensor(f"{name}.conv1d.weight", (mixed.width, 1, taps))),
+        ops.DeltaRule(
+            mixed,
+            projected,
+            recalled,
+            key_heads,
+            key_dim,
+            log_decay=Tensor(f"{name}.A_log", (heads,)),
+            step_bias=Tensor(f"{name}.dt_bias", (heads,)),
+            gain=Tensor(f"{name}.norm.weight", (value_dim,)),
+            epsilon=model.epsilon,
+        ),
+    ]
+    model.end_mixing(layer, recalled)
+    model.project(recalled, matrix(Role.ATTENTION_OUT, values, {f"{name}.out_proj": model.width}))

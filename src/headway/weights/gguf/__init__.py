@@ -1,0 +1,1 @@
+"""GGUF files, presented as the checkpoints that they were converted from."""
