@@ -46,6 +46,7 @@ Runner::Runner(Model& model, int pages, int page_tokens, bool int8_cache)
 std::vector<Output> Runner::step(const std::vector<Chunk>& chunks) {
   lap_start_ = Clock::now();
   const Batch batch(chunks, model_.vocabulary_, pages_, page_tokens_);
+  touch_cache_ahead(batch);
   lay_out(batch);
   for (const Op& op : model_.ops_) {
     if (rows_ == 0) break;
@@ -53,6 +54,23 @@ std::vector<Output> Runner::step(const std::vector<Chunk>& chunks) {
   }
   pool_.rest();
   return std::move(outputs_);
+}
+
+// A slab's first token would fault in all of its memory within one step, and stall every stream.
+// Staying a slab ahead spreads that over the tokens before it.
+void Runner::touch_cache_ahead(const Batch& batch) {
+  constexpr size_t kPiece = size_t{2} << 20, kPage = 4096;
+  if (batch.tiles.empty()) return;
+  const size_t tiles =
+      *std::max_element(batch.tiles.begin(), batch.tiles.end()) + KvCache::kSlabTiles;
+  const size_t bytes = tiles * cache_.layers * cache_.heads * cache_.tile_bytes();
+  const size_t end = std::min(round_up(bytes, kPiece), cache_memory_.size());
+  if (end <= touched_bytes_) return;
+  volatile std::byte* first = cache_.data + touched_bytes_;
+  pool_.for_each(static_cast<int>((end - touched_bytes_) / kPiece), [&](int piece, int) {
+    for (size_t at = 0; at < kPiece; at += kPage) first[piece * kPiece + at] = std::byte{0};
+  });
+  touched_bytes_ = end;
 }
 
 void Runner::lay_out(const Batch& batch) {

@@ -29,6 +29,7 @@ class Runner {
   using Clock = std::chrono::steady_clock;
 
   void lay_out(const Batch& batch);
+  void touch_cache_ahead(const Batch& batch);
   void run(const EmbedOp& op);
   void run(const NormOp& op);
   void run(const LinearOp& op);
@@ -48,6 +49,7 @@ class Runner {
   int page_tokens_;
   KvCache cache_;
   Mapping cache_memory_;
+  size_t touched_bytes_ = 0;
   std::vector<Sampler> samplers_;
 
   std::vector<Scratch> buffer_memory_;
