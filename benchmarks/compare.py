@@ -138,7 +138,7 @@ def write_report(args: argparse.Namespace, runs: Runs, limits: Limits) -> None:
         f"{limits.bf16_per_second / 1e9:.0f} in bf16.",
         table(["", *medians], [*rows, rounds]),
     ]
-    if args.openvino:
+    if args.openvino and rates:
         rows = [[RATES[key], *(ratio(width, key) for width in args.widths)] for key in rates]
         parts.append(table(["Headway ÷ OpenVINO", *args.widths], rows))
     publish(args.page, args.block, "\n\n".join(parts))

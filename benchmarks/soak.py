@@ -114,7 +114,7 @@ async def soak(server: servers.Server, minutes: int, page: Path | None) -> bool:
         "every request got a reply or a named refusal": not any(
             outcome.split()[0].isupper() for outcome in load.outcomes
         ),
-        "goodput stayed above 90% of its peak": statistics.mean(goodput) > 0.9 * peak,
+        "mean goodput was above 90% of the best minute": statistics.mean(goodput) > 0.9 * peak,
         "memory was flat": max(resident) - min(resident) < 0.01 * resident[0],
         "no request holds a page": held == 0,
     }
