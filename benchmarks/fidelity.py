@@ -34,7 +34,9 @@ def oracle_logits(model: str, texts: list[list[int]]) -> list[Logits]:
     import torch
     import transformers
 
-    oracle = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, experts_implementation="eager"
+    )
     with torch.no_grad():
         return [oracle(torch.tensor([tokens])).logits[0].numpy() for tokens in texts]
 
