@@ -9,7 +9,8 @@ Floats = NDArray[np.float32]
 
 
 def sigmoid(x: Floats) -> Floats:
-    return (1 + np.tanh(x / 2)) / 2
+    result: Floats = (1 + np.tanh(x / 2)) / 2
+    return result
 
 
 def gated(both: Floats, activation: str = "silu") -> Floats:
