@@ -15,7 +15,7 @@ inline void position_head(const AttentionLayer& layer, int row, int head, float*
   const float* in = layer.head(row, head);
   if (layer.query_gain) {
     float* normed = out + dim;
-    std::fill(std::copy_n(in, cache.head_dim, normed), normed + dim, 0.0f);
+    copy_padded(in, cache.head_dim, dim, normed);
     const float* gain = head < layer.query_heads ? layer.query_gain : layer.key_gain;
     rms_norm(normed, gain, cache.head_dim, layer.epsilon, normed, false);
     in = normed;
@@ -74,8 +74,7 @@ void store_kv_as(const AttentionLayer& layer, const AttentionTask& task, std::by
     }
 
     const int value_head = layer.query_heads + cache.heads + task.head;
-    std::copy_n(layer.head(row, value_head), cache.head_dim, head);
-    std::fill(head + cache.head_dim, head + dim, 0.0f);
+    copy_padded(layer.head(row, value_head), cache.head_dim, dim, head);
     const float value_scale = encode_head(head, dim, encoded);
     auto* lanes = reinterpret_cast<Element*>(values + 4 * dim * (slot / kPerLane));
     for (int i = 0; i < dim; ++i) lanes[i * kPerLane + slot % kPerLane] = encoded[i];

@@ -54,10 +54,6 @@ struct DeltaToken {
   float* rates;  // Decay, then the strength of the write.
 };
 
-inline void copy_padded(const float* in, int count, int padded, float* out) {
-  std::fill(std::copy_n(in, count, out), out + padded, 0.0f);
-}
-
 inline void copy_unit(const float* in, int count, int padded, float length, float* out) {
   copy_padded(in, count, padded, out);
   const float scale = length / std::sqrt(sum_of_squares(out, padded) + 1e-6f);

@@ -116,6 +116,10 @@ HEADWAY_INLINE uint16_t to_bf16(float value) {
   return static_cast<uint16_t>((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
+inline void copy_padded(const float* in, int count, int padded, float* out) {
+  std::fill(std::copy_n(in, count, out), out + padded, 0.0f);
+}
+
 HEADWAY_INLINE float largest_magnitude(const float* values, int count) {
   Floats largest{};
   for (int i = 0; i < count; i += kLanes) largest = max(abs(load(values + i)), largest);

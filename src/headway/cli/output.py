@@ -24,8 +24,10 @@ def check_writable(target: Path | None, *inputs: Path | str | None) -> None:
         return
     if target.is_dir() or not os.access(target if target.exists() else target.parent, os.W_OK):
         raise OptionError(f"cannot write {target}")
-    if any(each and Path(each).resolve() == target.resolve() for each in inputs):
-        raise OptionError(f"{target} is also an input, and would be overwritten")
+    for each in map(Path, filter(None, inputs)):
+        linked = each.exists() and target.exists() and each.samefile(target)
+        if linked or each.resolve() == target.resolve():
+            raise OptionError(f"{target} is also an input, and would be overwritten")
 
 
 def write_text(target: Path, text: str) -> None:

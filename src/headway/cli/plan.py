@@ -78,9 +78,8 @@ def _from_model(
     model: str, planning: PlanOptions, load: WorkloadOptions, options: Options
 ) -> Sheet:
     from headway.planning.launch import launch
-    from headway.planning.machine import find_machine, from_profile, is_profile_file
+    from headway.planning.machine import CALIBRATED_OPTIONS, find_machine, from_profile
     from headway.planning.plan import TRIALS, make_plan, trial_workload
-    from headway.planning.profile import read_profile
     from headway.planning.report import Targets
     from headway.web.plan_sheet import add_verification, plan_sheet
 
@@ -89,17 +88,11 @@ def _from_model(
         machine = from_profile(calibrate_with_progress(model, options, DEFAULT_SECONDS), options)
     else:
         machine = find_machine(planning.profile, model, options)
-        if is_profile_file(planning.profile):
-            profile = read_profile(Path(planning.profile))
-            if profile.model != model:
-                logger.warning("The profile was calibrated on %s, not %s.", profile.model, model)
-            # The line to paste must start the server that was measured.
-            options = replace(
-                options,
-                quantization=profile.quantization,
-                kv_cache_dtype=profile.kv_cache_dtype,
-                threads=profile.threads,
-            )
+    if profile := machine.profile:
+        if profile.model != model:
+            logger.warning("The profile was calibrated on %s, not %s.", profile.model, model)
+        # The line to paste must start the server that was measured.
+        options = replace(options, **{name: getattr(profile, name) for name in CALIBRATED_OPTIONS})
     with progress_bar() as bar:
         task = bar.add_task("Simulating", total=TRIALS)
         made = make_plan(machine, workload, options, planning.think_time, lambda: bar.advance(task))

@@ -12,8 +12,9 @@ import typer
 from headway.assembly.load import load_model, progress_bar
 from headway.assembly.options import Options
 from headway.cli.flags import ModelArgument, ServedName, flags_for
+from headway.cli.output import check_writable
 from headway.core.errors import OptionError
-from headway.core.files import read_text
+from headway.core.files import numbered_lines, read_text
 
 logger = logging.getLogger(__name__)
 
@@ -30,13 +31,10 @@ def run(
     """Answer a JSON Lines file of requests in OpenAI's batch format."""
     from headway.server.batch import answer_lines
 
-    # Only a line feed ends a line: JSON strings may hold Unicode's other separators.
-    numbered = enumerate(read_text(source, OptionError).split("\n"), 1)
-    lines = [(number, line) for number, line in numbered if line.strip()]
+    lines = numbered_lines(read_text(source, OptionError))
     if not lines:
         raise OptionError(f"{source} holds no requests")
-    if target.exists() and target.samefile(source):
-        raise OptionError("the output file would overwrite the input")
+    check_writable(target, source)
 
     loaded = load_model(model, replace(options, max_queue=2**30))
     errors: list[str] = []

@@ -25,3 +25,8 @@ def read_json_object(path: Path, failure: type[HeadwayError]) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise failure(f"{path} is damaged: it does not hold a JSON object")
     return fields
+
+
+def numbered_lines(text: str) -> list[tuple[int, str]]:
+    """Those that are not blank. Only a line feed ends one: JSON may hold other separators."""
+    return [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]

@@ -18,14 +18,13 @@ def stored_bytes(config: Config, *names: str) -> int:
 
 def _attention_shape(config: Config, kind: Layer) -> KvState:
     if "kv_lora_rank" in config.fields:
-        return KvState(1, 1, config.count("kv_lora_rank") + config.count("qk_rope_head_dim"), 1)
+        return KvState(1, config.count("kv_lora_rank") + config.count("qk_rope_head_dim"), 1)
     heads = config.count("num_attention_heads")
     head_names, dim_names = ["num_key_value_heads"], ["head_dim", "attention_head_dim"]
     if kind is Layer.FULL:
         head_names.insert(0, "num_global_key_value_heads")
         dim_names.insert(0, "global_head_dim")
     return KvState(
-        1,
         config.count(config.first(*head_names), heads),
         config.count(config.first(*dim_names), config.count("hidden_size") // heads),
     )

@@ -11,16 +11,15 @@ _SCALE_BYTES = 4
 
 @dataclass(frozen=True)
 class KvState:
-    """Keys and values of some layers. Latent attention keeps one vector in place of the two."""
+    """A layer's keys and values. Latent attention keeps one vector in place of the two."""
 
-    layers: int
     heads: int
     head_dim: int
     vectors: int = 2
 
     def bytes_per_token(self, dtype: KvDtype = "auto") -> int:
         vector = self.head_dim + _SCALE_BYTES if dtype == "int8" else 2 * self.head_dim
-        return self.vectors * self.layers * self.heads * vector
+        return self.vectors * self.heads * vector
 
 
 class Held(NamedTuple):

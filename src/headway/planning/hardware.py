@@ -18,6 +18,9 @@ class Hardware(NamedTuple):
     int8_operations: float | None = None
     """Set only where quantised weights also make the arithmetic faster."""
 
+    def peak(self, quantised: bool) -> float | None:
+        return (self.int8_operations if quantised else 0) or self.operations
+
 
 def _preset(name: str, gib: int | None, gb_per_s: float, teraops: float) -> Hardware:
     return Hardware(name, gib and gib * 2**30, gb_per_s * 1e9, teraops * 1e12)

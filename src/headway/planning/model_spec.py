@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from headway.core.errors import ModelError
 from headway.models.anatomy import Parameters, count_parameters, read_footprint, stored_bytes
 from headway.models.config import Config
-from headway.models.layout import text_config
 from headway.models.state import Footprint, KvDtype
 from headway.scheduler.cost import Work
 from headway.weights.precision import BITS, INT4_MEAN_BITS, Quantization
@@ -69,7 +68,7 @@ def read_spec(
     kv_per_token: int | None = None,
     state_size: int | None = None,
 ) -> ModelSpec:
-    config = text_config(find_config(model, revision))
+    config = find_config(model, revision)
     footprint = read_footprint(config, kv_dtype, kv_per_token, state_size)
     context = config.count("max_position_embeddings", 0, most=2**28, least=0) or None
     size, source = weights, "--weights"

@@ -98,7 +98,7 @@ class Sizing:
     def peak(self) -> float | None:
         if not self.wanted.spec.parameters or not self.hardware.bandwidth:
             return None
-        return (self.hardware.int8_operations if self.quantised else 0) or self.hardware.operations
+        return self.hardware.peak(self.quantised)
 
     @property
     def compute_takes_over_at(self) -> int | None:

@@ -25,8 +25,10 @@ _SMALL_FILES = [
 ]
 
 
-def read_config(folder: Path) -> Config:
-    return text_config(Config(read_json_object(folder / "config.json", ModelError)))
+def read_config(path: Path) -> Config:
+    """From a config's file, or the folder that holds it."""
+    file = path if path.is_file() else path / "config.json"
+    return text_config(Config(read_json_object(file, ModelError)))
 
 
 def find_model(model: str, revision: str | None = None) -> Path:
@@ -99,7 +101,7 @@ def find_config(model: str, revision: str | None = None) -> Config:
             return read_config(folder)
     path = Path(model).expanduser()
     if path.exists():
-        return read_config(path) if path.is_dir() else Config(read_json_object(path, ModelError))
+        return read_config(path)
     with _from_hub(model):
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
 

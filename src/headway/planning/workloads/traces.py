@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from headway.core.errors import OptionError
+from headway.core.files import numbered_lines
 from headway.engine.records import TRACE_VERSION
 from headway.planning.tables import read_limited, read_table
 from headway.planning.workloads.workload import MAX_REQUESTS, MAX_TOKENS, Request
@@ -87,7 +88,7 @@ def _read_records(path: Path, text: str) -> Iterator[Request]:
         entries = enumerate(_parse(path, text, 1), 1)
         records = [_Record(f"{path}, entry {n}", entry) for n, entry in entries]
     else:
-        lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
+        lines = numbered_lines(text)
         records = [_Record(f"{path}, line {n}", _parse(path, line, n)) for n, line in lines]
     first = records[0].fields if records else {}
     if "type" in first:
