@@ -21,13 +21,23 @@ def measure_limits() -> Limits:
     return Limits(*host.measure_limits())
 
 
+def _multiplied(program: Program) -> tuple[int, int]:
+    """How many weights every token meets, and how many only an output does."""
+    body = sum(m.size for m in program.matrices if m.role is not ops.Role.EMBEDDING)
+    return body, program.head.size
+
+
+def bytes_read(program: Program, width: str) -> tuple[int, int]:
+    """By a decode step: of weights, and for each token of context. Recurrent state is left out."""
+    layers = sum(isinstance(op, ops.Attention) for op in program.ops)
+    weights = sum(_multiplied(program)) * (1 if width == "int8" else 2)
+    return weights, 4 * layers * program.kv_heads * program.head_dim
+
+
 def ceilings(program: Program, width: str, limits: Limits) -> dict[str, float]:
     """Tokens a second if reading and arithmetic overlapped perfectly and nothing else cost time."""
-    head = program.head.size
-    body = sum(m.size for m in program.matrices if m.role is not ops.Role.EMBEDDING)
-    layers = [op for op in program.ops if isinstance(op, ops.Attention)]
-    heads = sum(op.query_heads for op in layers)
-    weight_bytes = (head + body) * (1 if width == "int8" else 2)
+    (body, head), (weight_bytes, per_token) = _multiplied(program), bytes_read(program, width)
+    heads = sum(op.query_heads for op in program.ops if isinstance(op, ops.Attention))
     peak = limits.int8_per_second if width == "int8" else limits.bf16_per_second
 
     def seconds(name: str, prompts: bool, replies: bool) -> float:
@@ -36,9 +46,7 @@ def ceilings(program: Program, width: str, limits: Limits) -> dict[str, float]:
             first, end = 0 if prompts else prompt, prompt + (reply - 1) * replies
             steps, tokens = end - prompt, end - first
             read += steps * weight_bytes / USERS.get(name, 1)
-            read += (
-                steps * (prompt + end) / 2 * 4 * len(layers) * program.kv_heads * program.head_dim
-            )
+            read += steps * (prompt + end) / 2 * per_token
             arithmetic += 2 * (tokens * body + (steps + prompts) * head) / peak
             pairs = tokens * (first + end) / 2
             arithmetic += 4 * pairs * heads * program.head_dim / limits.bf16_per_second

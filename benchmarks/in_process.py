@@ -79,8 +79,10 @@ class Transformers(Library):
         import transformers
 
         super().__init__()
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
-        self.model.requires_grad_(False)
+        place = torch.get_default_device()
+        with torch.device("cpu"):
+            loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
+        self.model = loaded.to(place).requires_grad_(False)
         self.filters = transformers.LogitsProcessorList(
             [transformers.TopKLogitsWarper(TOP_K), transformers.TopPLogitsWarper(TOP_P)]
         )
@@ -92,6 +94,7 @@ class Transformers(Library):
             await self.let_clients_run()
             batch, self.waiting = self.waiting, []
             if not batch:
+                await asyncio.sleep(0.001)
                 continue
             width = max(len(job.prompt) for job, _ in batch)
             ids = torch.tensor([[0] * (width - len(job.prompt)) + job.prompt for job, _ in batch])
@@ -107,11 +110,12 @@ class Transformers(Library):
                 await self.let_clients_run()
 
 
-async def main(library: Library, names: list[str], seed: int) -> None:
+async def score_library(library: Library, names: list[str], seed: int) -> dict[str, float]:
     async with asyncio.TaskGroup() as tasks:
         serving = tasks.create_task(library.serve())
-        print(json.dumps(await score_all(library.generate, names, seed)))
+        figures = await score_all(library.generate, names, seed)
         serving.cancel()
+    return figures
 
 
 if __name__ == "__main__":
@@ -122,4 +126,5 @@ if __name__ == "__main__":
     parser.add_argument("seed", type=int)
     parser.add_argument("workloads", nargs="+")
     args = parser.parse_args()
-    asyncio.run(main(libraries[args.library](args.model), args.workloads, args.seed))
+    library = libraries[args.library](args.model)
+    print(json.dumps(asyncio.run(score_library(library, args.workloads, args.seed))))

@@ -8,17 +8,34 @@ import transformers
 
 from benchmarks.servers import MODEL
 
+_LLAMA_3 = {
+    "model_type": "llama",
+    "vocab_size": 128_256,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+}
 SHAPES = {
+    "llama-3.2-1b": {
+        **_LLAMA_3,
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 32,
+        "tie_word_embeddings": True,
+    },
+    "llama-3.1-8b": {
+        **_LLAMA_3,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+    },
     "llama-3.2-3b": {
-        "model_type": "llama",
-        "vocab_size": 128_256,
+        **_LLAMA_3,
         "hidden_size": 3072,
         "intermediate_size": 8192,
         "num_hidden_layers": 28,
         "num_attention_heads": 24,
-        "num_key_value_heads": 8,
-        "head_dim": 128,
-        "max_position_embeddings": 8192,
         "tie_word_embeddings": True,
     },
     "qwen3-0.6b": {
@@ -48,6 +65,13 @@ SHAPES = {
 }
 
 
+def write_weights(shape: str, folder: Path, **ends: int) -> None:
+    config = transformers.AutoConfig.for_model(**SHAPES[shape], **ends)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder, max_shard_size="2GB")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
@@ -55,10 +79,7 @@ def main() -> None:
     args = parser.parse_args()
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     ends = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
-    config = transformers.AutoConfig.for_model(**SHAPES[args.shape], **ends)
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(args.folder, max_shard_size="2GB")
+    write_weights(args.shape, args.folder, **ends)
     tokenizer.save_pretrained(args.folder)
 
 

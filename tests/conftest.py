@@ -5,6 +5,12 @@ from contextlib import ExitStack
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import pytest
+import torch
+
+# Triton reads this once, when it is first imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
 from hypothesis import settings
 
 from tests.support.checkpoints import SMOL, write_checkpoint

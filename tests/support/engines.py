@@ -12,7 +12,7 @@ from headway.weights.source import read_config
 
 
 def native(folder, **options):
-    return LLM(folder, **{"kv_cache_size": "16MiB", **options})
+    return LLM(folder, **{"kv_cache_size": "16MiB", "device": "cpu", **options})
 
 
 def reference(folder, **options):

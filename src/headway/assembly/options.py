@@ -9,6 +9,8 @@ from headway.models.state import KvDtype
 from headway.scheduler.config import Batching, KvLayout, Policy
 from headway.weights.precision import Quantization
 
+Device = Literal["auto", "cpu", "cuda"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -17,7 +19,7 @@ class Options:
         None, "Model", "A Jinja template, or its file, to use in place of the model's."
     )
     quantization: Quantization = option("none", "Model", "Shrink the weights at load.")
-    device: Literal["auto", "cpu", "cuda"] = option("auto", "Model", "Where the model runs.")
+    device: Device = option("auto", "Model", "auto is a GPU, if torch and Triton can use one.")
     threads: int | None = option(
         None, "Model", "Default: one a physical core, within any CPU quota.", 1, 1024
     )
@@ -31,9 +33,10 @@ class Options:
     kv_cache_size: str | None = option(
         None,
         "Memory",
-        "Such as 512MiB. Default: what the slots can use, up to a quarter of free RAM.",
+        "Such as 512MiB. Default: what the slots can use, up to a quarter of free RAM, or "
+        "all that a GPU has free.",
     )
-    kv_cache_dtype: KvDtype = option("auto", "Memory", "auto is bf16.")
+    kv_cache_dtype: KvDtype = option("auto", "Memory", "auto is 16 bits.")
     block_size: int = option(16, "Memory", "Tokens in a page.", 1, 2**16)
 
     max_num_seqs: int = option(64, "Scheduling", "Slots: most replies generated at once.", 1)

@@ -49,7 +49,12 @@ class Trace(Observer):
     """Appends JSON Lines. Each run starts with a header, from which its times count in seconds."""
 
     def __init__(
-        self, path: Path, model: str, config: SchedulerConfig, clock: Clock = time.monotonic
+        self,
+        path: Path,
+        model: str,
+        machine: str,
+        config: SchedulerConfig,
+        clock: Clock = time.monotonic,
     ) -> None:
         try:
             self._file = path.open("a", encoding="utf-8", buffering=1)
@@ -63,6 +68,7 @@ class Trace(Observer):
             format="headway-trace",
             version=TRACE_VERSION,
             model=model,
+            machine=machine,
             config=asdict(config),
         )
 

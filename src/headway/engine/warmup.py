@@ -2,8 +2,9 @@
 
 import time
 
+from headway.core.sampling import SamplingParams
 from headway.core.sequence import Sequence
-from headway.core.step import Chunk, Executor
+from headway.core.step import Chunk, Executor, StepPlan
 from headway.models.state import pages_for
 from headway.scheduler.cost import FittedCost, Work
 
@@ -20,13 +21,21 @@ _SHAPES = [
 ]
 
 
+def made_up_step(
+    sequences: int, tokens: int, context: int, block_size: int, params: SamplingParams
+) -> StepPlan:
+    # Every position maps to the first page, so that no other costs memory yet.
+    pages = [0] * pages_for(context, block_size)
+    sequence = Sequence(
+        "", [0] * context, context + 1, params, pages=pages, window_pages=pages, slot=0
+    )
+    return [Chunk(sequence, context - tokens, context)] * sequences
+
+
 def seed_cost_model(executor: Executor, block_size: int) -> FittedCost:
     samples = []
-    for sequences, tokens, context in _SHAPES:
-        # Every position maps to the first page, so that no other costs memory yet.
-        pages = [0] * pages_for(context, block_size)
-        sequence = Sequence("", [0] * context, context + 1, pages=pages, window_pages=pages, slot=0)
-        plan = [Chunk(sequence, context - tokens, context)] * sequences
+    for shape in _SHAPES:
+        plan = made_up_step(*shape, block_size, SamplingParams())
         started = time.perf_counter()
         executor.run(plan)
         samples.append((Work.of(plan), time.perf_counter() - started))

@@ -17,7 +17,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headway.assembly.options import Options
-from headway.backends.cpu import host
 from headway.core.errors import OptionError
 from headway.planning.launch import launch
 from headway.planning.load_test import load_test
@@ -61,7 +60,8 @@ def calibrate(
             request_timeout=None,
         )
         with launch(model, open_door) as endpoint:
-            limits = json.loads(trace.read_text().splitlines()[0])["config"]
+            header = json.loads(trace.read_text().splitlines()[0])
+            limits = header["config"]
             half = limits["max_model_len"] // 2
             for users, prompts, replies, share in _PHASES * _PASSES:
                 requests = [
@@ -80,7 +80,9 @@ def calibrate(
     fixed, each = _between_steps(steps)
     return Profile(
         model=model,
-        machine=host.describe(options.threads),
+        machine=header["machine"],
+        device=options.device,
+        enforce_eager=options.enforce_eager,
         quantization=options.quantization,
         kv_cache_dtype=options.kv_cache_dtype,
         threads=options.threads,

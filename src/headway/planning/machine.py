@@ -17,6 +17,7 @@ from headway.scheduler.config import SchedulerConfig
 from headway.scheduler.cost import TERMS, CostModel, LinearCost, Work
 
 UNIT = "unit"
+CALIBRATED_OPTIONS = ("device", "enforce_eager", "quantization", "kv_cache_dtype", "threads")
 
 # Assumptions for a device that has not been calibrated.
 _BANDWIDTH_REACHED, _PEAK_REACHED, _STEP_OVERHEAD, _RESERVE = 0.75, 0.6, 0.001, 0.1
@@ -51,6 +52,7 @@ class Machine:
     """Seconds for the step, and for each of its sequences."""
     request_seconds: float = 0.0
     speed_spread: float = 0.0
+    profile: Profile | None = None
 
     def slowed(self, factor: float) -> "Machine":
         return replace(self, noise=[factor * each for each in self.noise or [1.0]])
@@ -65,7 +67,7 @@ class Machine:
 
 
 def from_profile(profile: Profile, options: Options) -> Machine:
-    for name in ("quantization", "kv_cache_dtype", "threads"):
+    for name in CALIBRATED_OPTIONS:
         given, calibrated = getattr(options, name), getattr(profile, name)
         if given not in (getattr(Options, name), calibrated):
             raise OptionError(
@@ -82,13 +84,12 @@ def from_profile(profile: Profile, options: Options) -> Machine:
         between_steps=(profile.between_steps, profile.between_steps_per_sequence),
         request_seconds=profile.request_seconds,
         speed_spread=profile.speed_spread,
+        profile=profile,
     )
 
 
 def _from_hardware(hardware: Hardware, spec: ModelSpec, options: Options) -> Machine:
-    quantised = options.quantization != "none"
-    peak = (hardware.int8_operations if quantised else 0) or hardware.operations
-    bandwidth = hardware.bandwidth
+    peak, bandwidth = hardware.peak(options.quantization != "none"), hardware.bandwidth
     if not (peak and bandwidth and spec.parameters):
         raise OptionError(f"{spec.name}'s arithmetic cannot be counted; calibrate it instead")
     pool = int((hardware.memory or 0) * (1 - _RESERVE)) - spec.weight_bytes
@@ -111,13 +112,9 @@ def _from_hardware(hardware: Hardware, spec: ModelSpec, options: Options) -> Mac
     )
 
 
-def is_profile_file(name: str) -> bool:
-    return name != UNIT and name != THIS_MACHINE and name.lower() not in PRESETS
-
-
 def find_machine(name: str, model: str | None, options: Options) -> Machine:
     """`name` is a profile's file, a device or `unit`."""
-    if is_profile_file(name):
+    if name not in (UNIT, THIS_MACHINE) and name.lower() not in PRESETS:
         if not Path(name).exists():
             raise OptionError(
                 f"--profile {name} is not a file, nor one of {UNIT}, {THIS_MACHINE}, "

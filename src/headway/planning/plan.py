@@ -30,7 +30,7 @@ class Batch(NamedTuple):
     """The most requests at once that each limit allows."""
 
     latency: int
-    memory: int | None
+    memory: int
     slots: int | None = None
 
     @property

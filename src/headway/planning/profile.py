@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from headway.assembly.options import Device
 from headway.core.errors import OptionError
 from headway.core.files import read_json_object
 from headway.models.state import KvDtype
@@ -51,6 +52,8 @@ class Profile(_Part):
     version: Literal[1] = 1
     model: str
     machine: str
+    device: Device = "auto"
+    enforce_eager: bool = False
     quantization: Quantization
     kv_cache_dtype: KvDtype
     threads: int | None

@@ -1,0 +1,99 @@
+"""The whole engine on the cuda executor, against the NumPy reference."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from headway import SamplingParams
+from headway.backends.cuda.device import Device
+from tests.support.checkpoints import FAMILIES, write_checkpoint
+from tests.support.commands import as_json
+from tests.support.engines import engine_of, random_prompt
+from tests.support.gpu import SCORED, count_replays, cuda, mean_error
+
+pytestmark = [pytest.mark.triton, pytest.mark.slow]
+
+MODELS = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    **FAMILIES,
+    "sliding qwen2": FAMILIES["sliding qwen2"] | {"sliding_window": 70},
+    "qwen3.5": FAMILIES["qwen3.5"] | {"linear_num_value_heads": 4},
+}
+# Three rows are padded to four. The last prompt outlasts a window and a share of attention.
+PROMPTS = [random_prompt(length) for length in (1, 15, 170)]
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return {
+        name: write_checkpoint(tmp_path_factory.mktemp("family"), **fields)
+        for name, fields in MODELS.items()
+    }
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_family_in_ragged_chunks_and_padded_decode_steps(folders, name):
+    llm = cuda(folders[name])
+    replayed = count_replays(llm)
+    results = llm.generate(PROMPTS, replace(SCORED, prompt_logprobs=0))
+    assert mean_error(folders[name], results, "prompt") < 0.03
+    assert mean_error(folders[name], results, "reply") < 0.03
+    assert 4 in replayed
+
+
+@pytest.mark.parametrize("name", ["llama", "experts"])
+def test_int8_weights_stay_in_8_bits(folders, name):
+    llm, wide = cuda(folders[name], quantization="int8"), cuda(folders[name])
+    assert llm._model.weight_bytes < 0.6 * wide._model.weight_bytes
+    results = llm.generate(PROMPTS[1:], replace(SCORED, prompt_logprobs=0))
+    assert mean_error(folders[name], results, "prompt") < 0.05
+    assert mean_error(folders[name], results, "reply") < 0.05
+
+
+def test_a_card_without_bf16_uses_fp16_and_eager_mode_records_nothing(folders, monkeypatch):
+    monkeypatch.setattr(Device, "has_bf16", False)
+    llm = cuda(folders["qwen3.5"], enforce_eager=True)
+    executor = engine_of(llm).executor
+    assert (executor._weights.dtype, executor._graphs) == (torch.float16, {})
+    assert mean_error(folders["qwen3.5"], llm.generate(PROMPTS, SCORED), "reply") < 0.005
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3.5"])
+def test_cached_prefixes_and_memory_that_changes_hands_in_a_tight_pool(folders, name):
+    sized = as_json("size", folders[name], "--context", 144, "--memory", "200KB", "--weights", 0)
+    llm = cuda(folders[name], kv_cache_size=sized["kv_cache_bytes"])
+    (first,) = llm.generate(random_prompt(70), SCORED)
+    (second,) = llm.generate(first.prompt_token_ids + random_prompt(9), SCORED)
+    assert second.num_cached_tokens >= 64
+    assert mean_error(folders[name], [second], "reply") < 0.03
+
+    crowd = [random_prompt(30, seed) for seed in range(8)]
+    results = llm.generate(crowd, replace(SCORED, max_tokens=20))
+    assert engine_of(llm).scheduler.preemptions > 0
+    assert mean_error(folders[name], results, "reply") < 0.03
+
+
+def test_the_pool_is_what_the_device_has_free(tiny, monkeypatch):
+    def pool_bytes(free):
+        monkeypatch.setattr(type(device), "free_memory", lambda self: free)
+        llm = cuda(tiny, kv_cache_size=None, max_num_seqs=256, enforce_eager=True)
+        return engine_of(llm).scheduler.config.pages * llm._model.footprint.unit(16)
+
+    device = engine_of(cuda(tiny, enforce_eager=True)).executor._device
+    small, large = pool_bytes(550 * 2**20), pool_bytes(560 * 2**20)
+    assert large - small == pytest.approx(10 * 2**20, rel=0.05)
+    with pytest.raises(ValueError, match=r"there is no room for .* of weights"):
+        pool_bytes(2**20)
+
+
+def test_a_latency_budget_shrinks_steps(tiny):
+    def steps(budget):
+        llm, plans = cuda(tiny, itl_budget_ms=budget), []
+        run = engine_of(llm).executor.run
+        engine_of(llm).executor.run = lambda plan: plans.append(plan) or run(plan)
+        llm.generate(PROMPTS[::2], SamplingParams(max_tokens=8, ignore_eos=True))
+        return [sum(chunk.end - chunk.start for chunk in plan) for plan in plans]
+
+    assert np.max(steps(0.001)) < np.max(steps(1e6))

@@ -1,0 +1,51 @@
+"""What `--device cuda` says when it cannot run, and the planner on top of it."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from headway.core.errors import OptionError
+from tests.support.commands import as_json, printed
+from tests.support.gpu import cuda
+
+
+@pytest.mark.parametrize("missing", ["torch", "triton", "a GPU"])
+def test_it_says_what_to_install(tiny, missing):
+    script = f"import sys; sys.modules[{missing!r}] = None; import headway.__main__"
+    result = subprocess.run(
+        [sys.executable, "-c", script, "serve", tiny, "--device", "cuda"],
+        env=os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert result.returncode and "Traceback" not in result.stderr
+    assert 'pip install ".[cuda]"' in result.stderr or "nvidia-smi" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("option", "flag"),
+    [
+        ({"quantization": "int4"}, "--quantization int4"),
+        ({"kv_cache_dtype": "int8"}, "--kv-cache-dtype int8"),
+    ],
+)
+def test_what_it_lacks_is_refused_by_name(tiny, option, flag):
+    with pytest.raises(OptionError, match=f"{flag}: it is not supported with --device cuda"):
+        cuda(tiny, **option)
+
+
+@pytest.mark.triton
+@pytest.mark.slow
+def test_a_plan_from_a_profile_keeps_to_the_device(tiny, tmp_path):
+    small = ["--max-num-seqs", 2, "--max-model-len", 16, "--max-num-batched-tokens", 16]
+    profile = tmp_path / "profile.json"
+    printed("calibrate", tiny, "--device", "cuda", *small, "--seconds", 15, "-o", profile)
+    budgets = ["--ttft-budget-ms", 60_000, "--itl-budget-ms", 10_000]
+    lengths = ["--prompt-tokens", 4, "--reply-tokens", 4]
+    assert (
+        "--device cuda"
+        in as_json("plan", "--profile", profile, *budgets, *lengths)["serve_command"]
+    )
