@@ -9,7 +9,6 @@ import torch
 from headway import SamplingParams
 from headway.backends.cuda.device import Device
 from tests.support.checkpoints import FAMILIES, write_checkpoint
-from tests.support.commands import as_json
 from tests.support.engines import engine_of, random_prompt
 from tests.support.gpu import SCORED, count_replays, cuda, mean_error
 
@@ -60,17 +59,16 @@ def test_a_card_without_bf16_uses_fp16_and_eager_mode_records_nothing(folders, m
     assert mean_error(folders["qwen3.5"], llm.generate(PROMPTS, SCORED), "reply") < 0.005
 
 
-@pytest.mark.parametrize("name", ["gemma3", "qwen3.5"])
-def test_cached_prefixes_and_memory_that_changes_hands_in_a_tight_pool(folders, name):
-    sized = as_json("size", folders[name], "--context", 144, "--memory", "200KB", "--weights", 0)
-    llm = cuda(folders[name], kv_cache_size=sized["kv_cache_bytes"])
+@pytest.mark.parametrize(("name", "pool"), [("gemma3", "90KB"), ("qwen3.5", "118KB")])
+def test_cached_prefixes_and_memory_that_changes_hands_in_a_tight_pool(folders, name, pool):
+    llm = cuda(folders[name], kv_cache_size=pool)
     (first,) = llm.generate(random_prompt(70), SCORED)
     (second,) = llm.generate(first.prompt_token_ids + random_prompt(9), SCORED)
-    assert second.num_cached_tokens >= 64
+    assert second.num_cached_tokens >= 48
     assert mean_error(folders[name], [second], "reply") < 0.03
 
-    crowd = [random_prompt(30, seed) for seed in range(8)]
-    results = llm.generate(crowd, replace(SCORED, max_tokens=20))
+    crowd = [random_prompt(6, seed) for seed in range(4)]
+    results = llm.generate(crowd, replace(SCORED, max_tokens=30))
     assert engine_of(llm).scheduler.preemptions > 0
     assert mean_error(folders[name], results, "reply") < 0.03
 

@@ -45,7 +45,5 @@ def test_a_plan_from_a_profile_keeps_to_the_device(tiny, tmp_path):
     printed("calibrate", tiny, "--device", "cuda", *small, "--seconds", 15, "-o", profile)
     budgets = ["--ttft-budget-ms", 60_000, "--itl-budget-ms", 10_000]
     lengths = ["--prompt-tokens", 4, "--reply-tokens", 4]
-    assert (
-        "--device cuda"
-        in as_json("plan", "--profile", profile, *budgets, *lengths)["serve_command"]
-    )
+    plan = as_json("plan", tiny, "--profile", profile, *budgets, *lengths)
+    assert "--device cuda" in plan["serve_command"]

@@ -85,7 +85,7 @@ def _adjust(scores: Tensor, draws: dict[int, Sequence], device: Device) -> None:
         places = tokens.searchsorted(seen)
         divisor[places] = params.repetition_penalty
         uses = np.bincount(places[sequence.prompt_length :], minlength=len(tokens))
-        penalty = params.frequency_penalty * uses + params.presence_penalty * (uses > 0.0)
+        penalty = np.where(uses, params.frequency_penalty * uses + params.presence_penalty, 0.0)
         penalty[tokens.searchsorted(banned)] = np.inf
         edits.append(np.stack([np.full(len(tokens), row), tokens, bias, divisor, penalty]))
     if edits:
