@@ -45,3 +45,5 @@ def test_a_small_environment_without_torch_serves(tmp_path, source):
     with process_server(SMOL, tmp_path / "log", command=command, cwd=tmp_path) as server:
         (choice,) = server.complete(prompt="1, 2, 3,", temperature=0, max_tokens=3).json["choices"]
         assert choice["text"] == " 4,"
+        assert [server.ask(path).status for path in ("/", "/static/lab.js")] == [200, 200]
+        assert server.ask("/lab/batching", {}).json["plots"]

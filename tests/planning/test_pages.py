@@ -3,15 +3,13 @@
 import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from tests.planning.test_bench import SMALL, url
 from tests.planning.test_plan import PLAN
+from tests.support.browser import MARKUP, watched_page
 from tests.support.commands import printed
 
 pytestmark = pytest.mark.slow
-
-MARKUP = "<img src=x onerror=alert(1)>&amp;[bold]"
 
 
 @pytest.mark.parametrize("name", ["size", "simulate", "bench", "sweep", "plan"])
@@ -25,15 +23,9 @@ def test_a_page_draws_its_charts_with_no_network(tmp_path, tiny, server, name):
         "plan": PLAN,
     }[name]
     printed(*command, "--html", target)
-    with sync_playwright() as playwright:
-        chromium = shutil.which("chromium") or shutil.which("google-chrome")
-        page = playwright.chromium.launch(executable_path=chromium).new_page(offline=True)
-        problems, fetched = [], []
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("request", lambda request: fetched.append(request.url))
+    with watched_page(target.as_uri(), offline=True) as page:
         page.goto(target.as_uri())
         page.wait_for_selector(".chart .trace", state="attached")
         assert page.locator(".chart:has(.trace)").count() == page.locator(".chart").count()
         assert page.locator("table").count() == page.locator(".basis").count() > 0
         assert (MARKUP in page.inner_text("h1")) == (model in command)
-        assert (problems, fetched) == ([], [target.as_uri()])

@@ -23,7 +23,7 @@ def keys_from(tmp_path, text, **how):
     return Keys(file=tmp_path / "keys.yaml")
 
 
-def test_every_route_but_health_needs_a_key(serve):
+def test_every_route_but_health_and_the_pages_needs_a_key(serve):
     server = serve(keys=Keys("SECRET"))
     routes = {"/metrics": None, "/v1/models": None, "/nowhere": None, "/tokenize": {"prompt": "a"}}
     for path, body in routes.items():

@@ -17,6 +17,7 @@ from headway.assembly.options import Options
 from headway.server import listener
 from headway.server.app import create_app
 from headway.server.keys import Keys
+from headway.web.site import add_pages
 
 PATIENCE = 60
 
@@ -150,9 +151,11 @@ class ThreadServer(Client):
 
 
 @contextmanager
-def thread_server(folder, keys=None, **options):
+def thread_server(folder, keys=None, name="test", **options):
     model = load_model(str(folder), Options(**{"kv_cache_size": "16MiB", **options}))
-    server = listener.make_server(create_app(model, "test", keys or Keys()))
+    app = create_app(model, name, keys := keys or Keys())
+    add_pages(app, model, name, keys)
+    server = listener.make_server(app)
     with listener.bind("127.0.0.1", 0) as socket:
         client = ThreadServer(socket.getsockname()[1], model)
         thread = threading.Thread(target=server.run, args=([socket],), daemon=True)
@@ -177,8 +180,9 @@ def run_headway(*arguments, **options):
 
 @contextmanager
 def process_server(model, log, *flags, command=HEADWAY, **options):
+    """With no model, it starts the lab."""
     with log.open("w") as stream:
-        arguments = [*command, "serve", model, "--port", "0", *flags]
+        arguments = [*command, *(["serve", model] if model else ["lab"]), "--port", "0", *flags]
         process = subprocess.Popen(list(map(str, arguments)), stderr=stream, **options)
 
     def port():

@@ -16,6 +16,8 @@ ModelArgument = Annotated[
         metavar="MODEL", help="A Hugging Face name, a folder, a GGUF file, or REPO:QUANT."
     ),
 ]
+Host = Annotated[str, typer.Option(help="The address to listen on.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")]
 ServedName = Annotated[str | None, typer.Option(help="The name that requests use. Default: MODEL.")]
 
 Command = Callable[..., None]

@@ -17,7 +17,10 @@ def read_text(path: Path, failure: type[HeadwayError]) -> str:
 
 
 def read_json_object(path: Path, failure: type[HeadwayError]) -> dict[str, Any]:
-    text = read_text(path, failure)
+    return parse_json_object(read_text(path, failure), path, failure)
+
+
+def parse_json_object(text: str, path: Path | str, failure: type[HeadwayError]) -> dict[str, Any]:
     try:
         fields = json.loads(text)
     except (ValueError, RecursionError) as error:

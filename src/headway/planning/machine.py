@@ -88,23 +88,29 @@ def from_profile(profile: Profile, options: Options) -> Machine:
     )
 
 
-def _from_hardware(hardware: Hardware, spec: ModelSpec, options: Options) -> Machine:
-    peak, bandwidth = hardware.peak(options.quantization != "none"), hardware.bandwidth
+def work_estimate(hardware: Hardware, spec: ModelSpec, quantised: bool) -> Callable[[Work], float]:
+    """The seconds that the device itself spends on a step."""
+    peak, bandwidth = hardware.peak(quantised), hardware.bandwidth
     if not (peak and bandwidth and spec.parameters):
         raise OptionError(f"{spec.name}'s arithmetic cannot be counted; calibrate it instead")
+
+    def seconds(work: Work) -> float:
+        reading = spec.bytes_read(work) / (_BANDWIDTH_REACHED * bandwidth)
+        return max(reading, (spec.operations(work) or 0) / (_PEAK_REACHED * peak))
+
+    return seconds
+
+
+def _from_hardware(hardware: Hardware, spec: ModelSpec, options: Options) -> Machine:
+    seconds = work_estimate(hardware, spec, options.quantization != "none")
     pool = int((hardware.memory or 0) * (1 - _RESERVE)) - spec.weight_bytes
     if pool <= 0 and not options.kv_cache_size:
         problem = "has no room beside these weights" if hardware.memory else "has no fixed memory"
         raise OptionError(f"{hardware.name} {problem}; give --kv-cache-size")
-
-    def seconds(work: Work) -> float:
-        reading = spec.bytes_read(work) / (_BANDWIDTH_REACHED * bandwidth)
-        return _STEP_OVERHEAD + max(reading, (spec.operations(work) or 0) / (_PEAK_REACHED * peak))
-
     return Machine(
         name=f"{spec.name} on {hardware.name}",
         basis="simulated, from an estimated profile",
-        make_cost=lambda: Formula(seconds),
+        make_cost=lambda: Formula(lambda work: _STEP_OVERHEAD + seconds(work)),
         footprint=spec.footprint,
         max_context=spec.max_context,
         pool_bytes=max(0, pool),

@@ -70,10 +70,21 @@ def read_spec(
 ) -> ModelSpec:
     config = find_config(model, revision)
     footprint = read_footprint(config, kv_dtype, kv_per_token, state_size)
+    stored = stored_size(model, revision) if weights is None and quantization == "none" else None
+    return spec_of(model, config, footprint, quantization, weights, stored)
+
+
+def spec_of(
+    model: str,
+    config: Config,
+    footprint: Footprint,
+    quantization: Quantization,
+    weights: int | None = None,
+    stored: int | None = None,
+) -> ModelSpec:
+    """The weights' size is the one given, or else that of their files, or else the config's."""
     context = config.count("max_position_embeddings", 0, most=2**28, least=0) or None
-    size, source = weights, "--weights"
-    if size is None and quantization == "none":
-        size, source = stored_size(model, revision), "the checkpoint's files"
+    size, source = (stored, "the checkpoint's files") if weights is None else (weights, "--weights")
     try:
         counts, (dense_bits, expert_bits, table_bits) = (
             count_parameters(config),

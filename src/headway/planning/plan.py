@@ -99,13 +99,10 @@ def trial_workload(workload: Workload, batch_size: int, seed: int) -> Workload:
     return workload.excerpt(max(wanted, 4 * batch_size), seed)
 
 
-def make_plan(
-    machine: Machine,
-    workload: Workload,
-    options: Options,
-    think_time: float = 0.0,
-    on_trial: Callable[[], None] = lambda: None,
-) -> Plan:
+def defend_batch(
+    machine: Machine, workload: Workload, options: Options
+) -> tuple[Batch, dict[int, float]]:
+    """Also a decode step's milliseconds, at sizes on both sides of the one defended."""
     config = machine.limits(options, workload)
     requests = [r for r in workload.requests if r.prompt < config.max_model_len]
     if not requests:
@@ -135,7 +132,18 @@ def make_plan(
         within = 0
     batch = Batch(within, pool // held, config.slots)
     sizes = sorted({2**power for power in range((2 * batch.size).bit_length() + 1)} | {batch.size})
-    latencies = {size: 1000 * cost.predict(streams(size)) for size in sizes if size}
+    return batch, {size: 1000 * cost.predict(streams(size)) for size in sizes if size}
+
+
+def make_plan(
+    machine: Machine,
+    workload: Workload,
+    options: Options,
+    think_time: float = 0.0,
+    on_trial: Callable[[], None] = lambda: None,
+) -> Plan:
+    config = machine.limits(options, workload)
+    batch, latencies = defend_batch(machine, workload, options)
     if not batch.size:
         none = Interval(0, 0, 0)
         return Plan(batch, batch.binding, options, config.max_queue, 0, none, none, latencies, None)

@@ -1,7 +1,7 @@
 """A calibrated machine and model, as a file."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -74,7 +74,10 @@ class Profile(_Part):
 
 
 def read_profile(path: Path) -> Profile:
-    fields = read_json_object(path, OptionError)
+    return check_profile(read_json_object(path, OptionError), path)
+
+
+def check_profile(fields: dict[str, Any], path: Path | str) -> Profile:
     if fields.get("format") != "headway-profile":
         raise OptionError(f"{path} is not a profile; `headway calibrate` writes one")
     if fields.get("version") != PROFILE_VERSION:

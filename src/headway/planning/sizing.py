@@ -94,6 +94,11 @@ class Sizing:
         read = self.wanted.spec.bytes_read(self._decode(users)) * self.replicas_per_device
         return self.hardware.bandwidth / max(1, read)
 
+    def compute_ceiling(self, users: int) -> float | None:
+        """Each user's tokens a second, if a step took only as long as its arithmetic."""
+        operations = self.wanted.spec.operations(self._decode(users))
+        return self.peak / operations if self.peak and operations else None
+
     @property
     def peak(self) -> float | None:
         if not self.wanted.spec.parameters or not self.hardware.bandwidth:

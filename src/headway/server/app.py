@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
 from importlib.metadata import version
 
@@ -11,6 +11,7 @@ from fastapi import APIRouter, FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
+from starlette.types import Lifespan
 
 from headway.assembly.model import Model
 from headway.core.errors import HeadwayError, InvalidRequest
@@ -34,22 +35,12 @@ EXCHANGES: dict[str, type[Completion | Chat]] = {
 }
 
 
-def create_app(model: Model, name: str, keys: Keys) -> FastAPI:
-    metrics = Metrics(model, name)
-    model.engine.observers += [metrics, RequestLog()]
-
-    @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Gateway]]:
-        with closing(Gateway(model)) as gateway:
-            yield {"gateway": gateway}
-
-    def refuse(error: HeadwayError) -> Response:
-        # The engine records the rest. A message may quote the request, so it is not logged.
-        if isinstance(error, InvalidRequest | HttpError):
-            cause = error.code or "invalid_request"
-            metrics.count_refusal(cause)
-            logger.info("refused: %s", cause)
-        return error_response(error)
+def create_bare_app(
+    keys: Keys,
+    refuse: Callable[[HeadwayError], Response] = error_response,
+    lifespan: Lifespan[FastAPI] | None = None,
+) -> FastAPI:
+    """With the guard and the shape of errors, and no routes."""
 
     async def on_error(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
@@ -67,6 +58,28 @@ def create_app(model: Model, name: str, keys: Keys) -> FastAPI:
         exception_handlers=dict.fromkeys((HeadwayError, HTTPException, Exception), on_error),
     )
     app.add_middleware(KeyGuard, keys=keys, refuse=refuse)
+    return app
+
+
+def create_app(model: Model, name: str, keys: Keys) -> FastAPI:
+    metrics = Metrics(model, name)
+    model.engine.observers += [metrics, RequestLog()]
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Gateway]]:
+        with closing(Gateway(model)) as gateway:
+            yield {"gateway": gateway}
+
+    def refuse(error: HeadwayError) -> Response:
+        # The engine records the rest. A message may quote the request, so it is not logged.
+        if isinstance(error, InvalidRequest | HttpError):
+            cause = error.code or "invalid_request"
+            metrics.count_refusal(cause)
+            logger.info("refused: %s", cause)
+        return error_response(error)
+
+    app = create_bare_app(keys, refuse, lifespan)
+    app.state.refusals = metrics.refusals
     for routes in (
         _generation_routes(model, name),
         _token_routes(model, name),

@@ -1,6 +1,7 @@
 """What a request must pass before any work is done for it: its key, and its body's size."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from headway.server.keys import Keys
 
 MAX_BODY_BYTES = 4 * 2**20
 BODY_SECONDS = 60
-OPEN_PATHS = {"/health"}
+_OPEN_PATHS = re.compile(r"/|/health|/lab|/static/[a-z]+\.(js|css)")
 
 
 class KeyGuard:
@@ -29,7 +30,7 @@ class KeyGuard:
         self._refuse = refuse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and scope["path"] not in OPEN_PATHS:
+        if scope["type"] == "http" and not _OPEN_PATHS.fullmatch(scope["path"]):
             scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
             scope["caller"] = self._keys.caller(key.strip() if scheme.lower() == b"bearer" else b"")
             if scope["caller"] is None:

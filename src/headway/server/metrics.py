@@ -69,6 +69,10 @@ class Metrics(Observer):
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
+    def refusals(self) -> dict[str, int]:
+        samples = [sample for family in self._refusals.collect() for sample in family.samples]
+        return {s.labels["cause"]: int(s.value) for s in samples if s.name.endswith("_total")}
+
     def count_refusal(self, cause: str) -> None:
         self._refusals.labels(self._name, cause).inc()
 

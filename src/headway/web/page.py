@@ -1,11 +1,14 @@
 """A sheet as one HTML page that needs no network."""
 
+from importlib.resources import files
 from typing import Any
 
 import jinja2
-from plotly.offline import get_plotlyjs
 
 from headway.web.sheet import Chart, Sheet
+
+PLOTLY = files("plotly") / "package_data/plotly.min.js"
+TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader("headway.web"), autoescape=True)
 
 _STYLES: dict[str, dict[str, Any]] = {
     "lines": {"mode": "lines"},
@@ -32,7 +35,6 @@ def _figure(chart: Chart) -> dict[str, Any]:
 
 
 def render_page(sheet: Sheet) -> str:
-    environment = jinja2.Environment(loader=jinja2.PackageLoader("headway.web"), autoescape=True)
-    return environment.get_template("sheet.html").render(
-        sheet=sheet, figures=list(map(_figure, sheet.charts)), plotly=get_plotlyjs()
+    return TEMPLATES.get_template("sheet.html").render(
+        sheet=sheet, figures=list(map(_figure, sheet.charts)), plotly=PLOTLY.read_text("utf-8")
     )

@@ -1,0 +1,1 @@
+"""Interactive views of the planner. Each turns a few inputs into charts."""
