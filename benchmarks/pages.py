@@ -49,7 +49,10 @@ def lab(page: Page, server: servers.Server, args: argparse.Namespace) -> Rows:
                 slider.press(key)
                 page.wait_for_function(f"() => document.querySelector('{IDLE}')")
                 times.append(1000 * (time.perf_counter() - started))
-        yield f"lab, {view.tab}: a redraw", f"{statistics.median(times):.0f} ms; worst {max(times):.0f}"
+        yield (
+            f"lab, {view.tab}: a redraw",
+            f"{statistics.median(times):.0f} ms; worst {max(times):.0f}",
+        )
 
 
 def dashboard(page: Page, server: servers.Server, args: argparse.Namespace) -> Rows:

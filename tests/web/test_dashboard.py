@@ -24,7 +24,11 @@ def test_the_pages_are_open_their_figures_are_not_and_no_text_is_among_them(serv
     server = serve(keys=Keys("SECRET"))
     for path in ("/", "/lab", "/static/base.css", "/static/plotly.js"):
         assert server.ask(path).status == 200
-    for path, body in {"/dashboard/state": None, "/lab/speed": {}, "/static/../metrics": None}.items():
+    for path, body in {
+        "/dashboard/state": None,
+        "/lab/speed": {},
+        "/static/../metrics": None,
+    }.items():
         assert server.ask(path, body).status == 401
     reply = server.complete("SECRET", prompt="SECRET prompt", max_tokens=40).json
     shown = server.ask("/dashboard/state", key="SECRET")

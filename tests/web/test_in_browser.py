@@ -60,7 +60,10 @@ def test_wrong_and_huge_inputs_get_a_message_beside_their_field(lab, tmp_path):
         expect(page.locator(".problem:visible")).to_have_count(0)
 
         config, file = field(page, "config"), tmp_path / "config.json"
-        for text, named in (("x" * 9_000_000, "at most"), (json.dumps({"model_type": [MARKUP]}), MARKUP)):
+        for text, named in (
+            ("x" * 9_000_000, "at most"),
+            (json.dumps({"model_type": [MARKUP]}), MARKUP),
+        ):
             file.write_text(text)
             config.locator("[type=file]").set_input_files(file)
             expect(config.locator(".problem")).to_contain_text(named)
@@ -85,7 +88,9 @@ def test_a_chat_behind_a_key_appears_in_the_timeline_and_markup_stays_text(serve
         steered = {"logit_bias": dict.fromkeys(tokens, 100), "temperature": 2, "seed": 1}
 
         def steer(route):
-            body = route.request.post_data_json | steered | {"max_tokens": 120, "presence_penalty": 1}
+            body = (
+                route.request.post_data_json | steered | {"max_tokens": 120, "presence_penalty": 1}
+            )
             server.expected = server.ask("/v1/chat/completions", body | {"stream": False}, "KEY")
             route.continue_(post_data=json.dumps(body))
 

@@ -82,7 +82,9 @@ def test_sizing_agrees_with_the_command_listed_or_pasted(tmp_path, model):
     assert sized["parameters"] / 1e9 == pytest.approx(billions, rel=0.25)
     saved_on_windows = "\ufeff" + json.dumps(SHAPES[model], indent=1).replace("\n", "\r\n")
     for chosen in ({"model": model}, {"config": saved_on_windows}):
-        shown = headlines("sizing", **chosen, device="h200", context=5000, replicas=2, weights="int8")
+        shown = headlines(
+            "sizing", **chosen, device="h200", context=5000, replicas=2, weights="int8"
+        )
         assert shown["Users that fit"] == f"{sized['max_users']:,}"
 
 

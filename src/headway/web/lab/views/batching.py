@@ -84,7 +84,10 @@ def draw(slots: int, requests: int, rate: int, short: int, long: int, seed: int)
         for kind, run in runs.items()
     ]
     return Result(
-        [Headline(name, new, f"continuous; static: {old}") for name, (old, new) in compared.items()],
+        [
+            Headline(name, new, f"continuous; static: {old}")
+            for name, (old, new) in compared.items()
+        ],
         [
             *plots,
             experiment("batching", "64 mixed requests in 16 slots", "A longer bar is faster."),

@@ -44,7 +44,9 @@ def draw(prompt: int, streams: int, budget: int) -> Result:
     return Result(
         [
             Headline("A stream's longest gap", worst[0], f"chunked; in one step: {worst[1]}"),
-            Headline("The long prompt's first token", waits[0], f"chunked; in one step: {waits[1]}"),
+            Headline(
+                "The long prompt's first token", waits[0], f"chunked; in one step: {waits[1]}"
+            ),
         ],
         [
             Plot(

@@ -60,7 +60,7 @@ VIEW = View(
     "CUDA graphs",
     "What CUDA graphs save",
     "A decode step is hundreds of small kernels, and Python takes time to launch each. A graph "
-    "records them once and replays them with a single launch. That matters while the step is small.",
+    "records them once and replays them with a single launch. That matters while steps are small.",
     model_controls("Llama 3.2 1B", "h100", cpus=False)
     | {
         "context": Slider("Context, tokens", 16, 32768, 1024),

@@ -52,7 +52,9 @@ def _against_load(found: Sweep, measured: list[LoadPoint], targets: Targets) -> 
         if measured:
             data.append(dots("measured", rates[len(_SHARES) :], map(read, measured), "--done"))
         data += [level("budget", [0, *rates], budget)] if budget else []
-        drawn = figure(data, axis("requests a second"), y, shapes=[upright("knee", found.knee, "right")])
+        drawn = figure(
+            data, axis("requests a second"), y, shapes=[upright("knee", found.knee, "right")]
+        )
         return Plot(title, tags, reading + overlay, drawn)
 
     return [
@@ -116,7 +118,10 @@ def draw(
         reply_tokens="{}-{}".format(*sorted(lengths[2:])),
         requests=min(_MOST_REQUESTS, max(_FEWEST_REQUESTS, _TOKENS_A_TRIAL // mean_tokens)),
     )
-    workload, options = make_workload(shape), Options(itl_budget_ms=gap, enable_prefix_caching=False)
+    workload, options = (
+        make_workload(shape),
+        Options(itl_budget_ms=gap, enable_prefix_caching=False),
+    )
     with blaming("profile"):
         batch, latencies = defend_batch(machine, workload, options)
     if not batch.size:
@@ -138,8 +143,8 @@ def draw(
 VIEW = View(
     "Load",
     "Throughput and latency against load",
-    "Requests arrive at random, at six rates. The machine is two cores serving SmolLM2-360M, unless "
-    "you give a profile of your own. The runs are short, so `headway plan` has the last word.",
+    "Requests arrive at random, at six rates. The machine is two cores serving SmolLM2-360M, "
+    "unless you give a profile of your own. The runs are short, so `plan` has the last word.",
     {
         "prompt_from": Slider("Prompts from, tokens", 1, 2048, _MEASURED_LENGTHS[0]),
         "prompt_to": Slider("Prompts up to", 1, 2048, _MEASURED_LENGTHS[1]),

@@ -82,7 +82,9 @@ def _trade_off(workload: Workload, chosen: int) -> Plot:
     waste, pages = [], []
     lengths = [request.prompt + request.reply for request in workload.requests]
     for size in _BLOCK_SIZES:
-        options = Options(block_size=size, enable_prefix_caching=False, max_num_batched_tokens=2**20)
+        options = Options(
+            block_size=size, enable_prefix_caching=False, max_num_batched_tokens=2**20
+        )
         run = simulate(workload, _MACHINE, _MACHINE.limits(options, workload))
         waste.append(100 * run.occupancy.rounding_waste)
         pages.append(sum(pages_for(length, size) for length in lengths) / len(lengths))

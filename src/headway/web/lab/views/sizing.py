@@ -62,7 +62,9 @@ def _by_context(sizing: Sizing) -> Plot:
     wanted = sizing.wanted
     contexts = sorted({*CONTEXTS, wanted.context})
     sizings = [replace(sizing, wanted=wanted._replace(context=context)) for context in contexts]
-    fitting = curve("users that fit", contexts, [s.chosen.max_users or None for s in sizings], "--decode")
+    fitting = curve(
+        "users that fit", contexts, [s.chosen.max_users or None for s in sizings], "--decode"
+    )
     return Plot(
         "Users against context",
         ["bound"],

@@ -24,19 +24,33 @@ def _plot(title: str, reading: str, x: Json, points: dict[int, Sizing], chosen: 
     data = [
         curve("all users", places, total, "--decode"),
         curve("each user", places, each, "--prefill"),
-        dots("does not fit", [places[i] for i in spilled], [total[i] for i in spilled], "--limit", "x"),
+        dots(
+            "does not fit",
+            [places[i] for i in spilled],
+            [total[i] for i in spilled],
+            "--limit",
+            "x",
+        ),
     ]
     marks = [upright("chosen", chosen)]
     return Plot(title, ["bound"], reading, figure(data, x, log_axis("tokens/s"), 360, shapes=marks))
 
 
 def draw(
-    model: str, config: Json | None, weights: str, device: str, memory: int, batch: int, context: int
+    model: str,
+    config: Json | None,
+    weights: str,
+    device: str,
+    memory: int,
+    batch: int,
+    context: int,
 ) -> Result:
     wanted = Resident(choose_model(model, config, weights)[0], batch, context)
     sizing = size_on(device, wanted, memory, quantised=weights != "none")
     by_batch = {n: replace(sizing, wanted=wanted._replace(users=n)) for n in (*_BATCHES, batch)}
-    by_context = {n: replace(sizing, wanted=wanted._replace(context=n)) for n in (*CONTEXTS, context)}
+    by_context = {
+        n: replace(sizing, wanted=wanted._replace(context=n)) for n in (*CONTEXTS, context)
+    }
     each, takeover = _each_user(sizing, batch), sizing.compute_takes_over_at
     fit = "fits" if sizing.chosen.fits else f"only {sizing.chosen.max_users:,} fit in memory"
     return Result(
