@@ -40,7 +40,7 @@ def draw(prompt: int, streams: int, budget: int) -> Result:
     gaps.append(level("budget", [0, *chunked[0].token_times, *whole[0].token_times], budget))
     worst = [number(1000 * run[0].gaps.max(), "ms") for run in (chunked, whole)]
     waits = [number(_first_token(run[-1]), "s") for run in (chunked, whole)]
-    joins = [upright("it joins", _JOINS_AT)]
+    joins = [upright("it joins", _JOINS_AT, "right")]
     return Result(
         [
             Headline("A stream's longest gap", worst[0], f"chunked; in one step: {worst[1]}"),

@@ -84,12 +84,14 @@ def _against_load(found: Sweep, measured: list[LoadPoint], targets: Targets) -> 
 def _against_batch(batch: Batch, latencies: dict[int, float], budget: int) -> Plot:
     data = [curve("a decode step", latencies, latencies.values(), "--decode")]
     data.append(level("budget", latencies, budget))
-    marks = [upright(f"{batch.binding} binds", batch.size, "right")]
+    side = "left" if batch.size < max(latencies) / 2 else "right"
+    marks = [upright(f"limit: {batch.binding}", batch.size, side)]
+    top = 1.2 * max(budget, *latencies.values())
     return Plot(
         "The batch size to defend",
         ["simulated"],
         "The largest that stays under the budget, fits in memory and has a slot.",
-        figure(data, axis("batch size"), axis("ms"), shapes=marks),
+        figure(data, axis("batch size"), axis("ms", range=[0, top]), shapes=marks),
     )
 
 
@@ -144,7 +146,8 @@ VIEW = View(
     "Load",
     "Throughput and latency against load",
     "Requests arrive at random, at six rates. The machine is two cores serving SmolLM2-360M, "
-    "unless you give a profile of your own. The runs are short, so `plan` has the last word.",
+    "unless you give a profile of your own. The runs are short, so an overload's queue "
+    "has less time to grow than in a real one.",
     {
         "prompt_from": Slider("Prompts from, tokens", 1, 2048, _MEASURED_LENGTHS[0]),
         "prompt_to": Slider("Prompts up to", 1, 2048, _MEASURED_LENGTHS[1]),
@@ -152,8 +155,8 @@ VIEW = View(
         "reply_to": Slider("Replies up to", 2, 256, _MEASURED_LENGTHS[3]),
         "gap": Slider("Budget for a gap, ms", 5, 1024, 200),
         "first_token": Slider("For a first token, ms", 32, 16384, 2000),
-        "profile": Paste("Your machine", "A profile from `headway calibrate`"),
-        "bench": Paste("Your measurement", "The output of `headway bench --json`"),
+        "profile": Paste("Your machine", "A profile from: headway calibrate"),
+        "bench": Paste("Your measurement", "The output of: headway bench --json"),
     },
     draw,
 )
