@@ -18,6 +18,8 @@ void check_draw(const Draw& draw, int vocabulary) {
   for (const auto& [token, bias] : draw.sampling.logit_bias) {
     require(token >= 0 && token < vocabulary, "a biased token is outside the vocabulary");
   }
+  require(draw.allowed.empty() || 8 * std::ssize(draw.allowed) >= vocabulary,
+          "the mask is shorter than the vocabulary");
   require(draw.uniform >= 0 && draw.uniform < 1, "the random number is outside [0, 1)");
 }
 

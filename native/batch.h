@@ -34,6 +34,7 @@ struct Draw {
   std::vector<int> banned;
   std::vector<int> history;  // Prompt and reply so far; needed only for penalties.
   int prompt_length = 0;
+  std::vector<uint8_t> allowed;  // A bit for each token, lowest first. Empty allows them all.
 };
 
 // Consecutive tokens of one sequence. Its last rows yield one output each: first those that score

@@ -26,6 +26,13 @@ void pack(Model& model, int matrix, int first, bool up_half, const ByteRows& row
              static_cast<int>(rows.shape(1) * 8 / bits_of(format)));
 }
 
+void make_draw(Draw* draw, Sampling sampling, double uniform, Ids banned, Ids history,
+               int prompt_length, const nb::bytes& allowed) {
+  const auto* bits = static_cast<const uint8_t*>(allowed.data());
+  new (draw) Draw{std::move(sampling), uniform,       std::move(banned),
+                  std::move(history),  prompt_length, {bits, bits + allowed.size()}};
+}
+
 nb::list step(Runner& runner, const std::vector<Chunk>& chunks) {
   std::vector<Output> outputs;
   {
@@ -69,7 +76,7 @@ NB_MODULE(_native, m) {
   nb::class_<Sampling>(m, "Sampling")
       .def(nb::init<float, int, float, float, float, float, float,
                     std::vector<std::pair<int, float>>>());
-  nb::class_<Draw>(m, "Draw").def(nb::init<Sampling, double, Ids, Ids, int>());
+  nb::class_<Draw>(m, "Draw").def("__init__", make_draw);
   nb::class_<Chunk>(m, "Chunk")
       .def(nb::init<Ids, int, Ids, Ids, std::optional<Draw>, int, Ids, int, int,
                     std::vector<std::pair<int, int>>>(),

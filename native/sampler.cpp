@@ -110,6 +110,13 @@ void Sampler::adjust(float* logits, const Draw& draw) {
     if (replies) logit -= sampling.frequency_penalty * replies + sampling.presence_penalty;
   }
   for (int token : draw.banned) logits[token] = -kInfinity;
+  if (draw.allowed.empty()) return;
+  for (int first = 0; first < vocabulary_; first += 8) {
+    const uint8_t bits = draw.allowed[first / 8];
+    if (bits == 0xff) continue;
+    // The row's padding takes whatever lies past the vocabulary.
+    for (int i = 0; i < 8; ++i) logits[first + i] = bits >> i & 1 ? logits[first + i] : -kInfinity;
+  }
 }
 
 // Each filter only sets a floor, and the draw walks what is left in token order.

@@ -15,6 +15,7 @@ from hypothesis import settings
 
 from tests.support.checkpoints import SMOL, write_checkpoint
 from tests.support.servers import thread_server
+from tests.support.tools import write_marked_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -47,3 +48,8 @@ def smol_server():
 def serve(tiny):
     with ExitStack() as stack:
         yield lambda model=tiny, **options: stack.enter_context(thread_server(model, **options))
+
+
+@pytest.fixture(scope="session")
+def marked(tmp_path_factory):
+    return write_marked_checkpoint(tmp_path_factory.mktemp("marked"))

@@ -18,7 +18,7 @@ namespace {
 template <class T>
 struct Next {
   static T read() {
-    std::conditional_t<std::is_enum_v<T>, int, T> value;
+    std::conditional_t<std::is_enum_v<T> || std::is_same_v<T, uint8_t>, int, T> value;
     require(static_cast<bool>(std::cin >> value), "the script is cut short");
     return static_cast<T>(value);
   }
@@ -55,7 +55,8 @@ std::optional<Draw> next_draw() {
               next<double>(),
               next<Ids>(),
               next<Ids>(),
-              next<int>()};
+              next<int>(),
+              next<std::vector<uint8_t>>()};
 }
 
 template <>

@@ -27,10 +27,10 @@ def outputs(logits, wanted):
 @given(st.lists(st.none() | sampling_params, min_size=1, max_size=5), st.integers(0, 2**64 - 1))
 def test_draws_and_scores_are_the_references(rows, seed):
     wanted = [
-        Wanted(0, sequence_with(params, seed, [int(logits.argmax())]), params.logprobs)
+        Wanted(0, sequence_with(params, seed, [int(logits.argmax())], row % 2), params.logprobs)
         if params
         else Wanted(17, None, 2)
-        for params, logits in zip(rows, LOGITS, strict=False)
+        for row, (params, logits) in enumerate(zip(rows, LOGITS, strict=False))
     ]
     found = outputs(LOGITS[: len(rows)], wanted)
     for actual, each, logits in zip(found, wanted, LOGITS.numpy(), strict=False):

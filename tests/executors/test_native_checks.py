@@ -27,11 +27,12 @@ BAD_CHUNKS = {
     "too few pages": chunk(start=16),
     "negative page": chunk(pages=[-1]),
     "page past the pool": chunk(pages=[10**6]),
-    "banned token": chunk(draw=_native.Draw(PLAIN, 0.5, [301], [], 0)),
-    "token in the history": chunk(draw=_native.Draw(PLAIN, 0.5, [], [-4], 0)),
-    "random number": chunk(draw=_native.Draw(PLAIN, float("nan"), [], [], 0)),
+    "banned token": chunk(draw=_native.Draw(PLAIN, 0.5, [301], [], 0, b"")),
+    "token in the history": chunk(draw=_native.Draw(PLAIN, 0.5, [], [-4], 0, b"")),
+    "short mask": chunk(draw=_native.Draw(PLAIN, 0.5, [], [], 0, bytes(37))),
+    "random number": chunk(draw=_native.Draw(PLAIN, float("nan"), [], [], 0, b"")),
     "biased token": chunk(
-        draw=_native.Draw(_native.Sampling(1, 0, 1, 0, 1, 0, 0, [(301, 1)]), 0.5, [], [], 0)
+        draw=_native.Draw(_native.Sampling(1, 0, 1, 0, 1, 0, 0, [(301, 1)]), 0.5, [], [], 0, b"")
     ),
 }
 

@@ -1,5 +1,8 @@
 """The native sampler against the reference's, and the reference's against transformers."""
 
+import random
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -44,17 +47,19 @@ def logits(model):
     return headway_logits(model, TOKENS)[-1]
 
 
-def sequence_with(params, seed, stop_ids=()):
+def sequence_with(params, seed, stop_ids=(), masked=False):
     sequence = Sequence("", TOKENS[:20], 99, params, frozenset(stop_ids), random_key(seed, 0))
     sequence.tokens += TOKENS[20:]
     sequence.pages, sequence.next_output = [0, 1], len(TOKENS) - 1
+    if masked:
+        sequence.guide = SimpleNamespace(mask=random.Random(seed).randbytes(VOCABULARY // 8 + 1))
     return sequence
 
 
 @settings(max_examples=400)
-@given(params=sampling_params, seed=st.integers(0, 2**64 - 1))
-def test_native_draws_are_the_references(model, logits, params, seed):
-    sequence = sequence_with(params, seed, stop_ids=[int(logits.argmax())])
+@given(params=sampling_params, seed=st.integers(0, 2**64 - 1), masked=st.booleans())
+def test_native_draws_are_the_references(model, logits, params, seed, masked):
+    sequence = sequence_with(params, seed, [int(logits.argmax())], masked)
     (actual,) = model.engine.executor.run([Chunk(sequence, 0, len(TOKENS))])
     expected = describe(logits, draw(logits, sequence), params.logprobs)
     assert actual.token == expected.token

@@ -4,7 +4,8 @@ import pytest
 import transformers
 
 from benchmarks.fidelity import log_softmax, oracle_logits
-from headway.server.bodies import ChatBody, CompletionBody
+from headway.server.bodies import CompletionBody
+from headway.server.protocols.chat_body import ChatBody
 from tests.support.checkpoints import BOS, EOS
 from tests.support.engines import random_prompt
 
@@ -115,7 +116,7 @@ def test_split_characters_stream_whole_and_logprobs_carry_their_real_bytes(serve
 
 
 def test_null_means_omitted_and_unknown_fields_are_ignored(server):
-    extras = {"tools": None, "response_format": None, "metadata": {"a": 1}, "never_heard_of": 1}
+    extras = {"functions": None, "metadata": {"a": 1}, "never_heard_of": 1}
     for ask, body in ((server.complete, CompletionBody), (server.chat, ChatBody)):
         given = {"prompt", "messages", "seed", "max_tokens", "ignore_eos"}
         nulls = dict.fromkeys(body.model_fields.keys() - given)

@@ -24,7 +24,7 @@ def _spell_one(value):
             return str(int(value))
         case np.ndarray():
             return f"{len(value)} {value.size} " + " ".join(map(str, value.ravel().tolist()))
-        case list() | tuple():
+        case list() | tuple() | bytes():
             return spell(len(value), *value)
     return str(value)
 

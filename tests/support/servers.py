@@ -9,15 +9,15 @@ import threading
 import time
 from contextlib import contextmanager
 
+import anthropic
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from headway.assembly.load import load_model
 from headway.assembly.options import Options
 from headway.server import listener
-from headway.server.app import create_app
 from headway.server.keys import Keys
-from headway.web.site import add_pages
+from headway.web.site import create_local_site
 
 PATIENCE = 60
 
@@ -66,16 +66,20 @@ class Client:
             base_url=f"http://127.0.0.1:{port}/v1", api_key="unused", max_retries=0
         )
 
-    def send(self, path, body=None, key=None):
+    def anthropic(self, key="unused"):
+        url = f"http://127.0.0.1:{self.port}"
+        return anthropic.Anthropic(base_url=url, api_key=key, max_retries=0)
+
+    def send(self, path, body=None, key=None, headers=(), method=None):
         """Returns the open connection without waiting for an answer."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
         payload = body if body is None or isinstance(body, bytes) else json.dumps(body)
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
-        connection.request("GET" if body is None else "POST", path, payload, headers)
+        headers = dict(headers) | ({"Authorization": f"Bearer {key}"} if key else {})
+        connection.request(method or ("GET" if body is None else "POST"), path, payload, headers)
         return connection
 
-    def ask(self, path, body=None, key=None):
-        return Answer(self.send(path, body, key))
+    def ask(self, path, body=None, key=None, **options):
+        return Answer(self.send(path, body, key, **options))
 
     def start(self, key=None, **fields):
         body = {"prompt": "the keys", "ignore_eos": True, "seed": 0, **fields}
@@ -110,6 +114,7 @@ class Gate:
         self._permits = None
         self.plans = []
         self.fault = None
+        self.script = []
         self.tidy = executor.tidy
 
     def run(self, plan):
@@ -119,7 +124,10 @@ class Gate:
             permits.acquire(timeout=PATIENCE)
         if self.fault:
             raise self.fault
-        return self._executor.run(plan)
+        outputs = self._executor.run(plan)
+        if self.script and outputs:
+            return [outputs[0]._replace(token=self.script[plan[0].sequence.reply_length])]
+        return outputs
 
     def close(self):
         self._permits = threading.Semaphore(0)
@@ -142,6 +150,13 @@ class ThreadServer(Client):
         self.model, self.scheduler = model, model.engine.scheduler
         self.gate = model.engine.executor = Gate(model.engine.executor)
 
+    def will_say(self, text):
+        """Decides a lone request's reply, for text that no model at hand would write."""
+        self.gate.script = [
+            *self.model.tokenizer.encode(text, False),
+            min(self.model.defaults.end_ids),
+        ]
+
     def hold(self, key=None, **fields):
         """Starts a request, and waits until the engine has it."""
         live, begun = self.scheduler.live, len(self.gate.plans)
@@ -151,11 +166,9 @@ class ThreadServer(Client):
 
 
 @contextmanager
-def thread_server(folder, keys=None, name="test", **options):
+def thread_server(folder, keys=None, name="test", origins=(), **options):
     model = load_model(str(folder), Options(**{"kv_cache_size": "16MiB", **options}))
-    app = create_app(model, name, keys := keys or Keys())
-    add_pages(app, model, name, keys)
-    server = listener.make_server(app)
+    server = listener.make_server(create_local_site(model, name, keys or Keys(), origins))
     with listener.bind("127.0.0.1", 0) as socket:
         client = ThreadServer(socket.getsockname()[1], model)
         thread = threading.Thread(target=server.run, args=([socket],), daemon=True)

@@ -9,8 +9,8 @@ from dataclasses import fields
 from numbers import Integral
 from typing import Any
 
+from headway.assembly.frontend import Terms
 from headway.assembly.load import load_model, progress_bar
-from headway.assembly.model import Terms
 from headway.assembly.options import Options
 from headway.assembly.outputs import RequestOutput, request_output
 from headway.assembly.replies import Replies
@@ -105,7 +105,9 @@ class LLM:
             self._model.sequences(request_id, [tokens], settings, Terms())
             for request_id, (_, tokens), settings in zip(ids, prompts, each, strict=True)
         ]
-        replies = Replies(self._model, itertools.chain(*requests))
+        replies = Replies(
+            itertools.chain(*requests), self._model.tokenizer, self._model.engine.cancel
+        )
         with self._turn:
             choices = zip(replies.all, self._run(requests, replies, show_progress), strict=True)
         tokenizer = self._model.tokenizer

@@ -22,7 +22,9 @@ from headway.models.state import Footprint
 from headway.scheduler.config import SchedulerConfig
 from headway.scheduler.scheduler import Scheduler
 from headway.text.chat_template import ChatTemplate
+from headway.text.guide import Guides
 from headway.text.tokenizer import Tokenizer
+from headway.text.tools.dialect import Dialect
 from headway.weights.source import find_model, open_model, read_config
 
 logger = logging.getLogger(__name__)
@@ -65,10 +67,14 @@ def load_model(name: str, options: Options) -> Model:
     logger.info("Weights: %s in %s", format_size(backend.weight_bytes), formats)
     _log_capacity(limits, footprint)
     return Model(
-        program,
         tokenizer,
         template,
+        Dialect(template),
+        Guides(tokenizer, program.vocab_size, defaults.end_ids),
         defaults,
+        program.vocab_size,
+        limits.max_model_len,
+        program,
         engine,
         backend.weight_bytes,
         options.kv_cache_dtype,

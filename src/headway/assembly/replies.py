@@ -1,17 +1,22 @@
 """Feeds the engine's updates to the replies that they belong to."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from headway.assembly.model import Model
 from headway.core.sequence import Finish, Sequence
 from headway.engine.events import Update
 from headway.text.reply import Piece, Reply
+from headway.text.tokenizer import Tokenizer
 
 
 class Replies:
-    def __init__(self, model: Model, sequences: Iterable[Sequence]) -> None:
-        self._engine = model.engine
-        self.all = [Reply(sequence, model.tokenizer) for sequence in sequences]
+    def __init__(
+        self,
+        sequences: Iterable[Sequence],
+        tokenizer: Tokenizer,
+        cancel: Callable[[Sequence, Finish], None],
+    ) -> None:
+        self._cancel = cancel
+        self.all = [Reply(sequence, tokenizer) for sequence in sequences]
         self.open = {reply.sequence: index for index, reply in enumerate(self.all)}
 
     def take(self, update: Update) -> tuple[int, Piece] | None:
@@ -29,10 +34,10 @@ class Replies:
         piece = reply.add(drawn, finish)
         if piece.finish:
             del self.open[sequence]
-            self._engine.cancel(sequence, Finish.STOP)
+            self._cancel(sequence, Finish.STOP)
         return index, piece
 
     def cancel(self) -> None:
         for sequence in self.open:
-            self._engine.cancel(sequence)
+            self._cancel(sequence, Finish.CANCELLED)
         self.open.clear()

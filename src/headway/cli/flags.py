@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import fields
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -19,6 +20,18 @@ ModelArgument = Annotated[
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")]
 ServedName = Annotated[str | None, typer.Option(help="The name that requests use. Default: MODEL.")]
+ApiKey = Annotated[
+    str | None, typer.Option(envvar="HEADWAY_API_KEY", help="A key that clients must send.")
+]
+ApiKeys = Annotated[
+    Path | None, typer.Option(help="A YAML file of named keys, with their shares and limits.")
+]
+Origins = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="ORIGIN", help="A site whose pages may call this server, or *. Repeatable."
+    ),
+]
 
 Command = Callable[..., None]
 

@@ -10,6 +10,7 @@ import typer
 
 from headway.cli.bench import bench
 from headway.cli.calibrate import calibrate
+from headway.cli.chat import chat
 from headway.cli.lab import lab
 from headway.cli.plan import plan
 from headway.cli.run import run
@@ -19,7 +20,7 @@ from headway.cli.size import size
 from headway.core.errors import HeadwayError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (serve, run, size, calibrate, simulate, bench, plan, lab):
+for command in (serve, run, size, calibrate, simulate, bench, plan, lab, chat):
     app.command()(command)
 
 

@@ -1,10 +1,15 @@
 """Errors whose message is meant for a person."""
 
 from enum import StrEnum
+from typing import Any
 
 
 class HeadwayError(Exception):
     """Bad input, or a limit that was met. The message names the cause."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Errors travel between a fleet's processes, and subclasses take other arguments.
+        return Exception.__new__, (type(self), *self.args), self.__dict__
 
 
 class ModelError(HeadwayError):

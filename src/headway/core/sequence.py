@@ -1,8 +1,9 @@
 """One reply in the making. A request has one for each prompt and choice."""
 
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from headway.core.errors import HeadwayError
 from headway.core.sampling import SamplingParams
@@ -26,6 +27,18 @@ class Tenant(NamedTuple):
     max_concurrent: int | None = None
 
 
+class Guide(Protocol):
+    """Holds a reply to a grammar."""
+
+    mask: bytes | None
+    """A bit for each token that may come next. None while it is being worked out."""
+    error: HeadwayError | None
+    """Why the mask allows nothing."""
+
+    def advance(self, token: int) -> Future[None]:
+        """Starts on the next mask, in another thread."""
+
+
 @dataclass(slots=True, eq=False)
 class Sequence:
     """There are no phases: a step closes the gap between `computed` and `len(tokens)`."""
@@ -40,6 +53,7 @@ class Sequence:
     priority: int = 0
     cache_salt: str = ""
     timeout: float | None = None
+    guide: Guide | None = None
     leader: "Sequence | None" = None
     """An earlier choice of the same prompt, whose pages this one waits to share."""
 
@@ -77,6 +91,11 @@ class Sequence:
     @property
     def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def allowed(self) -> bytes:
+        """Empty if any token is."""
+        return (self.guide and self.guide.mask) or b""
 
     @property
     def banned_ids(self) -> frozenset[int]:

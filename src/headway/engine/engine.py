@@ -4,6 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from itertools import islice
 
 from headway.core.errors import EngineError, HeadwayError, Overloaded
@@ -13,6 +14,9 @@ from headway.engine.events import Begun, Observer, Step, Update
 from headway.scheduler.admission import Admission
 from headway.scheduler.cost import Work
 from headway.scheduler.scheduler import Scheduler
+
+# The longest that a step waits for grammars. A sequence whose mask is later sits steps out.
+_MASK_SECONDS = 0.005
 
 
 class Engine:
@@ -34,6 +38,7 @@ class Engine:
         self.admission = Admission(scheduler)
         self._lock = threading.Lock()
         self._cancels: deque[tuple[Sequence, Finish]] = deque()
+        self._late_masks: set[Future[None]] = set()
 
     def submit(self, request: list[Sequence]) -> None:
         with self._lock:
@@ -56,7 +61,10 @@ class Engine:
         begun = self.begin_step()
         if begun:
             self.end_step(begun, self.executor.run(begun.plan))
-        return begun is not None
+        late = self._late_masks
+        if late:
+            self._late_masks = wait(late, 0 if begun else _MASK_SECONDS, FIRST_COMPLETED).not_done
+        return bool(begun or late)
 
     def begin_step(self) -> Begun | None:
         with self._lock:
@@ -111,7 +119,7 @@ class Engine:
                 yield sequence
 
     def _apply(self, plan: StepPlan, result: StepResult, now: float) -> list[Update]:
-        updates, outputs = [], iter(result)
+        updates, masks, outputs = [], [], iter(result)
         for chunk in plan:
             sequence = chunk.sequence
             own = list(islice(outputs, max(0, chunk.end - sequence.next_output)))
@@ -121,14 +129,21 @@ class Engine:
             error: HeadwayError | None = None
             drawn = finish = None
             if min(own).token == NO_TOKEN:
-                error = EngineError("The model gave no finite logit for any permitted token.")
+                error = (sequence.guide and sequence.guide.error) or EngineError(
+                    "The model gave no finite logit for any permitted token."
+                )
                 own, finish = [], Finish.ERROR
             elif chunk.draws:
                 drawn, finish = self._extend(sequence, own.pop(), now)
             if finish:
                 self.scheduler.finish(sequence, finish, now, error)
                 self._record_finish(sequence)
+            elif drawn and sequence.guide:
+                masks.append(sequence.guide.advance(drawn.token))
             updates.append(Update(sequence, own, drawn, finish))
+        if masks:
+            # Before the tokens are handed over, since sending them would take the GIL.
+            self._late_masks |= wait(masks, _MASK_SECONDS).not_done
         return updates
 
     @staticmethod

@@ -42,6 +42,14 @@ class Endpoint:
         url = self.url if "://" in self.url else f"http://{self.url}"
         return url.rstrip("/").removesuffix("/v1")
 
+    def session(self) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=_SILENCE_SECONDS),
+            headers={"Authorization": f"Bearer {self.api_key}"} if self.api_key else {},
+            read_bufsize=2**20,
+        )
+
 
 class Measurement(NamedTuple):
     timings: list[Timing]
@@ -61,19 +69,14 @@ def load_test(
     """After `seconds`, if given, every client leaves."""
 
     async def run() -> Measurement:
-        async with aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
-            timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=_SILENCE_SECONDS),
-            headers={"Authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else {},
-            read_bufsize=2**20,
-        ) as http:
-            model = endpoint.model or await _first_model(http, endpoint)
+        async with endpoint.session() as http:
+            model = endpoint.model or await first_model(http, endpoint)
             return await _Run(http, replace(endpoint, model=model), on_done).run(workload, seconds)
 
     return asyncio.run(run())
 
 
-async def _first_model(http: aiohttp.ClientSession, endpoint: Endpoint) -> str:
+async def first_model(http: aiohttp.ClientSession, endpoint: Endpoint) -> str:
     url = f"{endpoint.root}/v1/models"
     try:
         async with http.get(url, timeout=aiohttp.ClientTimeout(30)) as reply:

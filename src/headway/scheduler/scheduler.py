@@ -56,8 +56,8 @@ class Scheduler:
 
     def schedule(self, now: float) -> StepPlan:
         self._fill_slots(now)
-        while self.running:
-            if plan := self._allocate(self._plan(now)):
+        while wanted := self._plan(now):
+            if plan := self._allocate(wanted):
                 for sequence, _, _ in plan:
                     if sequence.started_at is None:
                         sequence.started_at = now
@@ -154,6 +154,8 @@ class Scheduler:
         streams: list[Sequence] = []
         prompts: list[Sequence] = []
         for sequence in self.running:
+            if sequence.guide and sequence.guide.mask is None:
+                continue
             if is_streaming(sequence):
                 streams.append(sequence)
             elif not self._awaits_leader(sequence):

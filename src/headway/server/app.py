@@ -3,55 +3,68 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, closing
-from importlib.metadata import version
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 from starlette.types import Lifespan
 
-from headway.assembly.model import Model
 from headway.core.errors import HeadwayError, InvalidRequest
-from headway.engine.records import RequestLog
-from headway.server.bodies import Conversation, DetokenizeBody, ModelBody, TokenizeBody
-from headway.server.chat import Chat
-from headway.server.completions import Completion
+from headway.server.bodies import Body, DetokenizeBody, ModelBody, TokenizeBody
 from headway.server.errors import HttpError, error_response
-from headway.server.exchange import Json, check_model_name
-from headway.server.gateway import Gateway
-from headway.server.guard import KeyGuard, read_json
+from headway.server.guard import KeyGuard, Refuse, read_json
 from headway.server.keys import Keys
-from headway.server.metrics import Metrics
+from headway.server.openapi import describe_api
+from headway.server.protocols.chat import Chat
+from headway.server.protocols.chat_body import ConversationBody
+from headway.server.protocols.completions import Completion
+from headway.server.protocols.exchange import Exchange, Json
+from headway.server.protocols.messages import Messages
+from headway.server.protocols.messages_body import CountBody
+from headway.server.protocols.responses import Responses
 from headway.server.response import ExchangeResponse
+from headway.server.service import Service
 
 logger = logging.getLogger(__name__)
 
-EXCHANGES: dict[str, type[Completion | Chat]] = {
+EXCHANGES: dict[str, type[Exchange[Any]]] = {
     "/v1/completions": Completion,
     "/v1/chat/completions": Chat,
+    "/v1/responses": Responses,
+    "/v1/messages": Messages,
 }
+_BODIES: dict[str, tuple[type[Body], ...]] = {
+    **{path: (kind.schema,) for path, kind in EXCHANGES.items()},
+    "/v1/messages/count_tokens": (CountBody,),
+    "/tokenize": (TokenizeBody, ConversationBody),
+    "/detokenize": (DetokenizeBody,),
+}
+_ABSENT = {"/v1/embeddings": "Embeddings", "/v1/images/": "Images", "/v1/audio/": "Audio files"}
 
 
 def create_bare_app(
-    keys: Keys,
-    refuse: Callable[[HeadwayError], Response] = error_response,
-    lifespan: Lifespan[FastAPI] | None = None,
+    keys: Keys, refuse: Refuse = error_response, lifespan: Lifespan[FastAPI] | None = None
 ) -> FastAPI:
     """With the guard and the shape of errors, and no routes."""
 
     async def on_error(request: Request, error: Exception) -> Response:
+        path = request.scope["path"]
         if isinstance(error, HTTPException):
-            message = f"{error.detail}: {request.method} {request.url.path[:100]}"
+            message = f"{error.detail}: {request.method} {path[:100]}"
+            if absent := [name for start, name in _ABSENT.items() if path.startswith(start)]:
+                message += f". {absent[0]} are not supported; Headway generates text."
             code = "not_found" if error.status_code == 404 else "method_not_allowed"
-            return error_response(HttpError(error.status_code, code, message))
-        return refuse(error if isinstance(error, HeadwayError) else HeadwayError("Internal error."))
+            response = error_response(HttpError(error.status_code, code, message), path)
+            response.headers.update(error.headers or {})
+            return response
+        known = error if isinstance(error, HeadwayError) else HeadwayError("Internal error.")
+        return refuse(known, path)
 
     app = FastAPI(
-        title="Headway",
-        version=version("headway"),
         lifespan=lifespan,
         openapi_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
@@ -61,78 +74,73 @@ def create_bare_app(
     return app
 
 
-def create_app(model: Model, name: str, keys: Keys) -> FastAPI:
-    metrics = Metrics(model, name)
-    model.engine.observers += [metrics, RequestLog()]
-
-    @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Gateway]]:
-        with closing(Gateway(model)) as gateway:
-            yield {"gateway": gateway}
-
-    def refuse(error: HeadwayError) -> Response:
+def create_app(service: Service, keys: Keys) -> FastAPI:
+    def refuse(error: HeadwayError, path: str) -> Response:
         # The engine records the rest. A message may quote the request, so it is not logged.
         if isinstance(error, InvalidRequest | HttpError):
             cause = error.code or "invalid_request"
-            metrics.count_refusal(cause)
+            service.count_refusal(cause)
             logger.info("refused: %s", cause)
-        return error_response(error)
+        return error_response(error, path)
 
-    app = create_bare_app(keys, refuse, lifespan)
-    app.state.refusals = metrics.refusals
+    app = create_bare_app(keys, refuse, lambda app: service.running())
     for routes in (
-        _generation_routes(model, name),
-        _token_routes(model, name),
-        _status_routes(model, name, metrics),
+        _generation_routes(service),
+        _token_routes(service),
+        _status_routes(service, keys),
     ):
         app.include_router(routes)
     return app
 
 
-def _generation_routes(model: Model, name: str) -> APIRouter:
+def _generation_routes(service: Service) -> APIRouter:
     routes = APIRouter()
 
-    def add(path: str, kind: type[Completion | Chat]) -> None:
+    def add(path: str, kind: type[Exchange[Any]]) -> None:
         @routes.post(path)
         async def generate(request: Request) -> Response:
-            exchange = kind(model, name, await read_json(request))
+            exchange = kind(service.models, await read_json(request), request.scope["request_id"])
             await exchange.prepare(request.scope["caller"])
-            return ExchangeResponse(exchange, request.state.gateway)
+            return ExchangeResponse(exchange, service.generator(exchange.name))
 
     for path, kind in EXCHANGES.items():
         add(path, kind)
     return routes
 
 
-def _token_routes(model: Model, name: str) -> APIRouter:
+def _token_routes(service: Service) -> APIRouter:
     routes = APIRouter()
     # Counting a huge text is slow, and must not take every thread that prompts are read on.
     turn = asyncio.Lock()
 
-    def encode(body: Conversation | TokenizeBody) -> list[int]:
-        if isinstance(body, TokenizeBody):
-            return model.tokenizer.encode(body.prompt, body.add_special_tokens)
-        text = model.template.render(
-            body.plain_messages, body.add_generation_prompt, body.chat_template_kwargs
-        )
-        return model.tokenizer.encode(text, add_special_tokens=False)
+    async def count(body: ConversationBody | TokenizeBody) -> Json:
+        model = service.models[body.chosen_among(service.models)]
+
+        def encode() -> list[int]:
+            if isinstance(body, TokenizeBody):
+                return model.tokenizer.encode(body.prompt, body.add_special_tokens)
+            return model.tokenizer.encode(model.turn(body.conversation()).prompt, False)
+
+        async with turn:
+            tokens = await asyncio.to_thread(encode)
+        return {"count": len(tokens), "max_model_len": model.max_model_len, "tokens": tokens}
 
     @routes.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         given = await read_json(request)
         is_chat = isinstance(given, dict) and given.get("messages") is not None
-        body = Conversation.read(given) if is_chat else TokenizeBody.read(given)
-        check_model_name(body, name)
-        async with turn:
-            tokens = await asyncio.to_thread(encode, body)
-        return JSONResponse(
-            {"count": len(tokens), "max_model_len": model.max_model_len, "tokens": tokens}
-        )
+        body = ConversationBody.read(given) if is_chat else TokenizeBody.read(given)
+        return JSONResponse(await count(body))
+
+    @routes.post("/v1/messages/count_tokens")
+    async def count_tokens(request: Request) -> Response:
+        counted = await count(CountBody.read(await read_json(request)).as_chat())
+        return JSONResponse({"input_tokens": counted["count"]})
 
     @routes.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         body = DetokenizeBody.read(await read_json(request))
-        check_model_name(body, name)
+        model = service.models[body.chosen_among(service.models)]
         model.check_token_ids(body.tokens, "tokens")
         async with turn:
             return JSONResponse(
@@ -142,32 +150,40 @@ def _token_routes(model: Model, name: str) -> APIRouter:
     return routes
 
 
-def _status_routes(model: Model, name: str, metrics: Metrics) -> APIRouter:
-    routes = APIRouter()
-    card = {
-        "id": name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "headway",
-        "max_model_len": model.max_model_len,
-    }
+def _status_routes(service: Service, keys: Keys) -> APIRouter:
+    routes, created = APIRouter(), int(time.time())
+
+    def card(name: str) -> Json:
+        return {
+            "id": name,
+            "object": "model",
+            "created": created,
+            "owned_by": "headway",
+            "max_model_len": service.models[name].max_model_len,
+        }
 
     @routes.get("/v1/models")
     async def list_models() -> Json:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": list(map(card, service.models))}
 
     @routes.get("/v1/models/{wanted:path}")
     async def get_model(wanted: str) -> Json:
-        check_model_name(ModelBody.read({"model": wanted}), name)
-        return card
+        return card(ModelBody.read({"model": wanted}).chosen_among(service.models))
 
     @routes.get("/health")
     async def health() -> Response:
-        failure = model.engine.failure
+        failure = service.failure
         return error_response(failure) if failure else JSONResponse({"status": "ok"})
 
     @routes.get("/metrics")
     async def read_metrics() -> Response:
-        return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        families = await service.collect_metrics()
+        collected: Any = SimpleNamespace(collect=lambda: families)
+        return Response(generate_latest(collected), media_type=CONTENT_TYPE_LATEST)
+
+    @routes.get("/openapi.json")
+    @cache
+    def describe() -> Json:
+        return describe_api(_BODIES, keys.required)
 
     return routes

@@ -11,9 +11,9 @@ from headway.core.errors import HeadwayError, InvalidRequest
 from headway.server.app import EXCHANGES
 from headway.server.bodies import parse_json
 from headway.server.errors import describe
-from headway.server.exchange import Json
 from headway.server.gateway import Gateway
 from headway.server.keys import Caller
+from headway.server.protocols.exchange import Json
 
 
 async def answer_lines(
@@ -56,7 +56,7 @@ async def _answer(model: Model, name: str, gateway: Gateway, number: int, line: 
             raise InvalidRequest(f"url must be one of {', '.join(EXCHANGES)}.", "url")
         if str(request.get("method") or "POST").upper() != "POST":
             raise InvalidRequest("method must be POST.", "method")
-        exchange = EXCHANGES[url](model, name, request.get("body"))
+        exchange = EXCHANGES[url]({name: model}, request.get("body"), uuid.uuid4().hex)
         await exchange.prepare(Caller())
         body = await exchange.answer(gateway)
         row["response"] = {"status_code": 200, "request_id": exchange.id, "body": body}

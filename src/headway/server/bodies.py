@@ -1,6 +1,6 @@
 """Request bodies. Null means omitted, unknown fields are ignored, unsupported ones are refused."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -9,8 +9,11 @@ from pydantic import (
     ConfigDict,
     FailFast,
     Field,
+    Json,
     StrictInt,
+    TypeAdapter,
     ValidationError,
+    WithJsonSchema,
     field_validator,
     model_validator,
 )
@@ -18,21 +21,33 @@ from pydantic_core import from_json
 
 from headway.core.errors import InvalidRequest
 from headway.core.sampling import MAX_LISTED_TOKENS, MAX_LOGPROBS, SamplingParams
-from headway.text.chat_template import MAX_MESSAGES
+from headway.server.errors import HttpError
+from headway.text.grammar import (
+    Definition,
+    choice_definition,
+    lark_definition,
+    regex_definition,
+    schema_definition,
+)
+from headway.text.turn import Shape
 
 MAX_PROMPTS = 256
 MAX_REPLIES = 1024
 
-_Name = Annotated[str, Field(max_length=256)]
-_TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+_ANY_OBJECT = {"type": "object"}
+_PROMPTS = TypeAdapter(str | list[int] | list[str] | list[list[int]]).json_schema()
 
-# Fields that change the reply and are not supported, with the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+Name = Annotated[str, Field(max_length=256)]
+TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+
+Unsupported = dict[str, tuple[object, ...]]
+"""Fields that change the reply and are not supported, with the values that ask for nothing."""
+
+UNSUPPORTED: Unsupported = {
     "allowed_token_ids": (),
     "audio": (),
     "bad_words": ([],),
     "chat_template": (),
-    "continue_final_message": (False,),
     "function_call": ("none", "auto"),
     "functions": ([],),
     "guided_choice": (),
@@ -44,11 +59,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "prediction": (),
     "prompt_embeds": (),
     "prompt_logprobs": (),
-    "response_format": ({"type": "text"},),
-    "structured_outputs": (),
     "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
     "web_search_options": (),
@@ -65,7 +76,7 @@ def parse_json(raw: bytes | str) -> Any:
 
 class Body(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    unsupported: ClassVar[Unsupported] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -85,28 +96,82 @@ class Body(BaseModel):
             return cls.model_validate(given)
         except ValidationError as error:
             problem = error.errors(include_input=False)[0]
-            path = ".".join(str(part)[:40] for part in problem["loc"])
+            # A part with brackets is the type of a union's branch, and not the client's word.
+            path = ".".join(str(part)[:40] for part in problem["loc"] if "[" not in str(part))
             raise InvalidRequest(f"{path}: {problem['msg']}.", str(problem["loc"][0])) from error
 
 
 class ModelBody(Body):
-    model: _Name = ""
+    model: Name = ""
+
+    def chosen_among(self, names: Collection[str]) -> str:
+        if self.model in names or (not self.model and len(names) == 1):
+            return self.model or next(iter(names))
+        listed = ", ".join(map(repr, names))
+        if not self.model:
+            raise InvalidRequest(f"model is needed, since this server has {listed}.", "model")
+        message = f"The model {self.model!r} does not exist. This server has {listed}."
+        raise HttpError(404, "model_not_found", message)
 
 
 class StreamOptions(Body):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class NamedSchema(Body):
+    definition: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def definition(self, param: str) -> Definition | None:
+        if self.type != "json_schema":
+            return schema_definition(_ANY_OBJECT) if self.type == "json_object" else None
+        if self.json_schema is None:
+            raise InvalidRequest(f"{param} of type json_schema needs a schema.", param)
+        return schema_definition(self.json_schema.definition)
+
+
+class StructuredOutputs(Body):
+    json_schema: dict[str, Any] | Json[dict[str, Any]] | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
+    grammar: str | None = None
+
+    def definition(self) -> Definition:
+        schema = _ANY_OBJECT if self.json_object else self.json_schema
+        given = [self.json_schema, self.json_object or None, self.regex, self.choice, self.grammar]
+        if sum(each is not None for each in given) != 1:
+            raise InvalidRequest(
+                "structured_outputs needs exactly one of json, json_object, regex, choice and "
+                "grammar.",
+                "structured_outputs",
+            )
+        if schema is not None:
+            return schema_definition(schema)
+        if self.regex is not None:
+            return regex_definition(self.regex)
+        return (
+            choice_definition(self.choice) if self.choice else lark_definition(self.grammar or "")
+        )
 
 
 class GenerationBody(ModelBody):
-    unsupported = _UNSUPPORTED
+    unsupported = UNSUPPORTED
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    user: _Name = ""
+    user: Name = ""
     priority: int = 0
-    cache_salt: _Name = ""
+    cache_salt: Name = ""
     timeout: Annotated[float, Field(gt=0)] | None = None
     best_of: int | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
 
     n: int | None = None
     temperature: float | None = None
@@ -139,6 +204,15 @@ class GenerationBody(ModelBody):
             raise ValueError(f"it may have at most {MAX_LISTED_TOKENS} entries")
         return biases
 
+    def shape(self) -> Shape | None:
+        asked = self.response_format and self.response_format.definition("response_format")
+        if not self.structured_outputs:
+            return Shape(asked, "response_format") if asked else None
+        if asked:
+            message = "Give response_format or structured_outputs, not both."
+            raise InvalidRequest(message, "structured_outputs")
+        return Shape(self.structured_outputs.definition(), "structured_outputs")
+
     def sampling(self, defaults: Mapping[str, Any], **logprobs: int | None) -> SamplingParams:
         if self.best_of not in (None, 1, self.n):
             raise InvalidRequest("best_of is not supported.", "best_of", "unsupported_parameter")
@@ -152,9 +226,11 @@ class GenerationBody(ModelBody):
 
 
 class CompletionBody(GenerationBody):
-    prompt: Any
+    unsupported = UNSUPPORTED | {"tools": ([],), "tool_choice": ("none", "auto")}
+
+    prompt: Annotated[Any, WithJsonSchema(_PROMPTS)]
     echo: bool = False
-    logprobs: _TopCount | None = None
+    logprobs: TopCount | None = None
     add_special_tokens: bool = True
 
     @property
@@ -170,31 +246,6 @@ class CompletionBody(GenerationBody):
         if not all(isinstance(each, str | list) for each in prompts):
             raise InvalidRequest("prompt must be text, token ids, or a list of either.", "prompt")
         return list(prompts)
-
-
-class ChatMessage(Body):
-    model_config = ConfigDict(extra="allow")
-
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Any = None
-    tool_calls: Annotated[tuple[dict[str, Any], ...], FailFast()] = ()
-
-
-class Conversation(ModelBody):
-    messages: Annotated[list[ChatMessage], FailFast(), Field(max_length=MAX_MESSAGES)]
-    add_generation_prompt: bool = True
-    chat_template_kwargs: dict[str, Any] | None = None
-
-    @property
-    def plain_messages(self) -> list[dict[str, Any]]:
-        return [dict(message) for message in self.messages]
-
-
-class ChatBody(GenerationBody, Conversation):
-    unsupported = _UNSUPPORTED | {"echo": (False,)}
-
-    logprobs: bool = False
-    top_logprobs: _TopCount = 0
 
 
 class TokenizeBody(ModelBody):

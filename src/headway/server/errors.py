@@ -1,4 +1,4 @@
-"""Errors as HTTP statuses, in OpenAI's shape."""
+"""Errors as HTTP statuses, in OpenAI's shape or Anthropic's."""
 
 import math
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from starlette.responses import JSONResponse
 
 from headway.core.errors import (
+    ContextOverflow,
     EngineError,
     HeadwayError,
     InvalidRequest,
@@ -15,6 +16,15 @@ from headway.core.errors import (
 )
 
 _LONGEST_RETRY_AFTER = 60
+_ANTHROPIC_KINDS = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
 
 
 class HttpError(HeadwayError):
@@ -45,8 +55,16 @@ def describe(error: HeadwayError) -> tuple[int, dict[str, Any]]:
     return status, {"error": {"message": str(error), "type": kind, "param": param, "code": code}}
 
 
-def error_response(error: HeadwayError) -> JSONResponse:
-    status, body = describe(error)
+def describe_for_anthropic(error: HeadwayError) -> tuple[int, dict[str, Any]]:
+    status, _ = describe(error)
+    # Its clients recognise an overflow by these words.
+    message = "prompt is too long: " * isinstance(error, ContextOverflow) + str(error)
+    kind = _ANTHROPIC_KINDS.get(status, "invalid_request_error")
+    return status, {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def error_response(error: HeadwayError, path: str = "") -> JSONResponse:
+    status, body = (describe_for_anthropic if path.startswith("/v1/messages") else describe)(error)
     response = JSONResponse(body, status)
     if isinstance(error, Overloaded):
         seconds = min(max(1, math.ceil(error.retry_after)), _LONGEST_RETRY_AFTER)

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Protocol
 
 from headway.assembly.model import Model
 from headway.assembly.replies import Replies
@@ -34,6 +35,12 @@ class Generation:
         return updates
 
 
+class Generator(Protocol):
+    """One model's engines, wherever they are."""
+
+    def generate(self, sequences: list[Sequence]) -> AbstractContextManager[Generation]: ...
+
+
 class Gateway:
     """Made, used and closed on the event loop."""
 
@@ -51,8 +58,9 @@ class Gateway:
     @contextmanager
     def generate(self, sequences: list[Sequence]) -> Iterator[Generation]:
         """Leaving the block cancels whatever has not finished."""
-        generation = Generation(Replies(self._model, sequences))
-        self._model.engine.submit(sequences)
+        engine = self._model.engine
+        generation = Generation(Replies(sequences, self._model.tokenizer, engine.cancel))
+        engine.submit(sequences)
         self._thread.wake()
         self._generations.update(dict.fromkeys(sequences, generation))
         if not self._watchdog:

@@ -4,11 +4,13 @@ import gc
 import logging
 import signal
 import socket
+from ipaddress import ip_address
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from headway.core.errors import OptionError
+from headway.server.keys import Keys
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +34,12 @@ def bind(host: str, port: int) -> socket.socket:
         listener.close()
         raise OptionError(f"cannot listen on {host}:{port}: {error.strerror}") from error
     return listener
+
+
+def warn_if_open(listener: socket.socket, keys: Keys) -> None:
+    host = listener.getsockname()[0]
+    if not keys.required and not ip_address(host).is_loopback:
+        logger.warning("Anyone who can reach %s can use this server; see --api-key.", host)
 
 
 def make_server(app: ASGIApp) -> uvicorn.Server:

@@ -9,8 +9,8 @@ from prometheus_client import (
     Counter,
     Gauge,
     Histogram,
+    Metric,
     ProcessCollector,
-    generate_latest,
 )
 
 from headway.assembly.model import Model
@@ -66,8 +66,8 @@ class Metrics(Observer):
             "inter_token_latency", "Between a reply's tokens.", _GAP_BUCKETS
         )
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
+    def collect(self) -> list[Metric]:
+        return list(self._registry.collect())
 
     def refusals(self) -> dict[str, int]:
         samples = [sample for family in self._refusals.collect() for sample in family.samples]

@@ -1,12 +1,13 @@
 """Sends an exchange's answer, and gives it up the moment that its client leaves."""
 
 import asyncio
+from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from headway.server.exchange import Exchange, to_json
-from headway.server.gateway import Gateway
+from headway.server.gateway import Generator
+from headway.server.protocols.exchange import Exchange, to_json
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -18,10 +19,10 @@ _STREAM_HEADERS = [
 class ExchangeResponse(Response):
     """The status line waits for the first token, so a request that fails in the queue gets one."""
 
-    def __init__(self, exchange: Exchange, gateway: Gateway) -> None:
+    def __init__(self, exchange: Exchange[Any], generator: Generator) -> None:
         super().__init__()
         self._exchange = exchange
-        self._gateway = gateway
+        self._generator = generator
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def until_disconnect() -> None:
@@ -39,8 +40,8 @@ class ExchangeResponse(Response):
             leaving.cancel()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not self._exchange.streams:
-            body = to_json(await self._exchange.answer(self._gateway))
+        if not self._exchange.body.stream:
+            body = to_json(await self._exchange.answer(self._generator))
             await Response(body, media_type="application/json")(scope, receive, send)
             return
         begun = False
@@ -54,5 +55,5 @@ class ExchangeResponse(Response):
                 )
             await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
 
-        await self._exchange.stream(self._gateway, write)
+        await self._exchange.stream(self._generator, write)
         await send({"type": "http.response.body"})

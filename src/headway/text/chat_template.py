@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
@@ -10,6 +11,7 @@ import jinja2
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from pydantic_core import from_json
 
 from headway.core.errors import InvalidRequest, ModelError, OptionError
 from headway.core.files import read_text
@@ -53,29 +55,32 @@ def _find_source(folder: Path, tokenizer: Tokenizer, override: str | None) -> st
     return source if isinstance(source, str) else None
 
 
+@lru_cache(maxsize=64)
+def _compile(source: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=["jinja2.ext.loopcontrols", _GenerationBlocks],
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(
+        raise_exception=_reject,
+        strftime_now=lambda pattern: datetime.now().strftime(pattern),
+        tools=None,
+        documents=None,
+    )
+    try:
+        return environment.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise ModelError(f"the chat template is wrong at line {error.lineno}: {error}") from error
+
+
 class ChatTemplate:
     def __init__(self, folder: Path, tokenizer: Tokenizer, override: str | None = None) -> None:
         """`override` is a template's text or its file."""
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True,
-            lstrip_blocks=True,
-            extensions=["jinja2.ext.loopcontrols", _GenerationBlocks],
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(
-            tokenizer.special_tokens,
-            raise_exception=_reject,
-            strftime_now=lambda pattern: datetime.now().strftime(pattern),
-            tools=None,
-            documents=None,
-        )
-        source = _find_source(folder, tokenizer, override)
-        try:
-            self._template = None if source is None else environment.from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise ModelError(
-                f"the chat template is wrong at line {error.lineno}: {error}"
-            ) from error
+        self._special_tokens = tokenizer.special_tokens
+        self.source = _find_source(folder, tokenizer, override) or ""
+        _compile(self.source)
 
     def render(
         self,
@@ -83,22 +88,26 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        if self._template is None:
+        if not self.source:
             raise InvalidRequest(
                 "This model has no chat template. Use completions, or supply --chat-template.",
                 "messages",
             )
-        if not 0 < len(messages) <= MAX_MESSAGES:
-            raise InvalidRequest(
-                f"messages must have from 1 to {MAX_MESSAGES} entries.", "messages"
-            )
-        plain = [_plain_message(message) for message in messages]
+        plain = plain_messages(messages)
         try:
-            return self._template.render(
-                variables or {}, messages=plain, add_generation_prompt=add_generation_prompt
+            return _compile(self.source).render(
+                {**self._special_tokens, **(variables or {})},
+                messages=plain,
+                add_generation_prompt=add_generation_prompt,
             )
         except Exception as error:  # A template can raise whatever its expressions can.
             raise InvalidRequest(f"The chat template failed: {error}", "messages") from error
+
+
+def plain_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    if not 0 < len(messages) <= MAX_MESSAGES:
+        raise InvalidRequest(f"messages must have from 1 to {MAX_MESSAGES} entries.", "messages")
+    return [_plain_message(message) for message in messages]
 
 
 def _plain_message(message: Message) -> dict[str, Any]:
@@ -111,6 +120,8 @@ def _plain_message(message: Message) -> dict[str, Any]:
     if "content" not in plain and plain["role"] != "assistant":
         raise InvalidRequest(f"A {plain['role']} message must have content.", "messages")
     plain["content"] = _text_of(plain.get("content", ""))
+    if "reasoning" in plain:
+        plain.setdefault("reasoning_content", plain["reasoning"])
     if calls := plain.pop("tool_calls", None):
         plain["tool_calls"] = [_plain_call(call) for call in calls]
     return plain
@@ -133,7 +144,7 @@ def _text_of(content: object) -> str:
 
 def _plain_call(call: Mapping[str, Any]) -> Mapping[str, Any]:
     try:
-        arguments = json.loads(call["function"]["arguments"])
-    except (KeyError, TypeError, ValueError, RecursionError):
+        arguments = from_json(call["function"]["arguments"] or "{}")
+    except (KeyError, TypeError, ValueError):
         return call
     return {**call, "function": {**call["function"], "arguments": arguments}}

@@ -66,6 +66,9 @@ class Reply:
         self._decode = Utf8Decoder("replace").decode
         self._decoded = 0
         self._stops = StopStrings(params.stop, params.include_stop_str_in_output)
+        # A sequence that has moved from another engine arrives with part of its reply.
+        for token in sequence.tokens[sequence.prompt_length :]:
+            self.add(Output(token, 0.0, []), None)
 
     def add(self, output: Output | None, finish: Finish | None) -> Piece:
         params, raw = self._params, b""

@@ -42,7 +42,7 @@ class Tokenizer:
         self._spell = self._speller(path)
         self._added = self._tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(i for i, token in self._added.items() if token.special)
-        self.token_bytes = cache(self._token_bytes)
+        self.added_ids = {token.content: i for i, token in self._added.items()}
 
         self.settings: dict[str, Any] = {}
         for name in ("special_tokens_map.json", "tokenizer_config.json"):
@@ -55,6 +55,20 @@ class Tokenizer:
             if name.endswith("_token")
         }
         self.special_tokens = {name: text for name, text in named.items() if isinstance(text, str)}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "token_bytes"}
+
+    @cached_property
+    def token_bytes(self) -> Callable[[int], bytes]:
+        return cache(self._token_bytes)
+
+    @property
+    def size(self) -> int:
+        return int(self._tokenizer.get_vocab_size())
+
+    def to_json(self) -> str:
+        return str(self._tokenizer.to_str())
 
     def special_id(self, name: str) -> int | None:
         text = self.special_tokens.get(name)

@@ -1,19 +1,22 @@
 """The pages' routes. A page is the same for everyone; its figures come from routes behind keys."""
 
 import asyncio
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Request
 from starlette.responses import FileResponse, HTMLResponse, JSONResponse, RedirectResponse, Response
 from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp
 
 from headway.assembly.model import Model
-from headway.server.app import create_bare_app
+from headway.server.app import create_app, create_bare_app
 from headway.server.guard import read_json
+from headway.server.headers import with_headers
 from headway.server.keys import Keys
-from headway.web.dashboard.history import History
-from headway.web.dashboard.snapshot import snapshot
+from headway.server.service import LocalService, Service
+from headway.web.dashboard.snapshot import Watch, watch_local
 from headway.web.page import PLOTLY, TEMPLATES
 
 _HEADERS = {
@@ -27,19 +30,25 @@ def _page(name: str, **values: Any) -> Response:
     return HTMLResponse(TEMPLATES.get_template(name).render(values), headers=_HEADERS)
 
 
-def add_pages(app: FastAPI, model: Model, name: str, keys: Keys) -> None:
-    history = History(model.engine)
-    model.engine.observers.append(history)
+def create_site(service: Service, keys: Keys, origins: Sequence[str], watch: Watch) -> ASGIApp:
+    """The API, the dashboard and the lab."""
+    app = create_app(service, keys)
 
-    @app.get("/", include_in_schema=False)
+    @app.get("/")
     async def dashboard() -> Response:
         return _page("dashboard.html", needs_key=keys.required, has_dashboard=True)
 
-    @app.get("/dashboard/state", include_in_schema=False)
-    async def state() -> Response:
-        return JSONResponse({"model": name} | snapshot(model, history, app.state.refusals()))
+    @app.get("/dashboard/state")
+    async def state(request: Request) -> Response:
+        return JSONResponse(await watch(request.query_params.get("replica", "")))
 
     _add_lab(app, needs_key=keys.required, has_dashboard=True)
+    return with_headers(app, origins)
+
+
+def create_local_site(model: Model, name: str, keys: Keys, origins: Sequence[str] = ()) -> ASGIApp:
+    service = LocalService(model, name)
+    return create_site(service, keys, origins, watch_local(service))
 
 
 def create_lab_app() -> FastAPI:
@@ -54,13 +63,13 @@ def _add_lab(app: FastAPI, **page: bool) -> None:
     # Simulations share the GIL with the engine's loop, so they take turns.
     turn = asyncio.Lock()
 
-    @app.get("/lab", include_in_schema=False)
+    @app.get("/lab")
     def lab() -> Response:
         from headway.web.lab.catalogue import VIEWS
 
         return _page("lab.html", views=VIEWS, **page)
 
-    @app.post("/lab/{view}", include_in_schema=False)
+    @app.post("/lab/{view}")
     async def draw(view: str, request: Request) -> Response:
         from headway.web.lab.catalogue import answer
 
@@ -68,7 +77,7 @@ def _add_lab(app: FastAPI, **page: bool) -> None:
         async with turn:
             return JSONResponse(await asyncio.to_thread(answer, view, given))
 
-    @app.get("/static/plotly.js", include_in_schema=False)
+    @app.get("/static/plotly.js")
     def plotly() -> Response:
         return FileResponse(str(PLOTLY))
 

@@ -45,6 +45,7 @@ class Draw:
         banned: Sequence[int],
         history: Sequence[int],
         prompt_length: int,
+        allowed: bytes,
         /,
     ) -> None: ...
 

@@ -79,4 +79,5 @@ def _draw(sequence: Sequence, position: int) -> _native.Draw:
         tuple(sequence.banned_ids),
         sequence.tokens if params.has_penalties else (),
         sequence.prompt_length,
+        sequence.allowed,
     )

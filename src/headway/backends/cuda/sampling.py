@@ -40,6 +40,7 @@ def sample(logits: Tensor, wanted: list[Wanted], listed: int | None, device: Dev
     logprobs = None if listed is None else scores.log_softmax(1)
     draws = {row: each.draws_for for row, each in enumerate(wanted) if each.draws_for}
     _adjust(scores, draws, device)
+    _mask(scores, {row: s.allowed for row, s in draws.items() if s.allowed}, device)
     best, tokens = scores.max(1)
     random = {
         row: sequence
@@ -93,6 +94,17 @@ def _adjust(scores: Tensor, draws: dict[int, Sequence], device: Device) -> None:
         at = rows.long(), columns.long()
         x = scores[at] + biases
         scores[at] = torch.where(x > 0, x / divisors, x * divisors) - penalties
+
+
+def _mask(scores: Tensor, allowed: dict[int, bytes], device: Device) -> None:
+    """The masks travel as bits, and are spread out on the device."""
+    if not allowed:
+        return
+    rows = device.upload(list(allowed), torch.int64)
+    packed = np.stack([np.frombuffer(mask, np.uint8) for mask in allowed.values()])
+    places = torch.arange(8, dtype=torch.uint8, device=scores.device)
+    bits = (device.upload(packed, torch.uint8)[:, :, None] >> places & 1).flatten(1)
+    scores[rows] = scores[rows].masked_fill_(bits[:, : scores.shape[1]] == 0, -torch.inf)
 
 
 def _draw(scores: Tensor, sequences: list[Sequence], device: Device) -> Tensor:

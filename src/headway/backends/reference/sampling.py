@@ -26,6 +26,9 @@ def draw(logits: NDArray[np.float32], sequence: Sequence) -> int:
     uses = np.bincount(reply, minlength=len(scores))
     scores -= params.frequency_penalty * uses + params.presence_penalty * (uses > 0)
     scores[list(sequence.banned_ids)] = -np.inf
+    if sequence.allowed:
+        allowed = np.unpackbits(np.frombuffer(sequence.allowed, np.uint8), bitorder="little")
+        scores[allowed[: len(scores)] == 0] = -np.inf
     if params.temperature < GREEDY_BELOW or params.top_k == 1:
         return int(scores.argmax())
 

@@ -1,7 +1,7 @@
 """Everything that the dashboard shows, worked out and worded, so that the page only draws."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from operator import attrgetter
 from typing import Any
 
@@ -10,16 +10,29 @@ from headway.core.errors import Limit
 from headway.core.sequence import Tenant
 from headway.core.sizes import format_size
 from headway.scheduler.budget import DEFAULT_BUDGET
+from headway.server.service import LocalService
 from headway.web.dashboard.history import OTHERS, SECONDS, History, Second, Tally
 from headway.web.dashboard.timeline import name_of, timeline
 from headway.web.sheet import number
 
 Json = dict[str, Any]
 Reading = Callable[[Second], float | None]
+Watch = Callable[[str], Awaitable[Json]]
+"""Gives the snapshot of a replica by its name. A lone server has only itself to show."""
 
 _RECENT_SECONDS = 3
 _MOST_TENANTS = 8
 _KINDS = ("full", "sliding", "recurrent")
+
+
+def watch_local(service: LocalService) -> Watch:
+    model = service.model
+    model.engine.observers.append(history := History(model.engine))
+
+    async def watch(replica: str) -> Json:
+        return {"model": service.name} | snapshot(model, history, service.metrics.refusals())
+
+    return watch
 
 
 def snapshot(model: Model, history: History, refusals: dict[str, int]) -> Json:

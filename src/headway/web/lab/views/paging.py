@@ -101,7 +101,9 @@ def _trade_off(workload: Workload, chosen: int) -> Plot:
             data,
             log_axis("tokens in a page", _BLOCK_SIZES),
             axis("% of held memory"),
-            yaxis2=axis("pages a request", overlaying="y", side="right", showgrid=False, tickmode="auto"),
+            yaxis2=axis(
+                "pages a request", overlaying="y", side="right", showgrid=False, tickmode="auto"
+            ),
             shapes=[upright("chosen", chosen)],
         ),
         wide=True,

@@ -1,50 +1,51 @@
 """OpenAI's /v1/completions."""
 
-from typing import Any
-
-from headway.assembly.model import Model
 from headway.core.step import Output
 from headway.server.bodies import CompletionBody
-from headway.server.exchange import Exchange, Json, to_json
+from headway.server.protocols.choices import Choices
+from headway.server.protocols.exchange import Json, Prepared, to_json
+from headway.text.grammar import GrammarWriter
 from headway.text.reply import Piece, Reply, Utf8Decoder
 
 _DEFAULT_MAX_TOKENS = 16
 
 
-class Completion(Exchange):
-    id_prefix = "cmpl"
+class Completion(Choices[CompletionBody]):
+    id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
+    schema = CompletionBody
 
-    def __init__(self, model: Model, name: str, given: Any) -> None:
-        body = self._request = CompletionBody.read(given)
+    def translate(self, given: object) -> CompletionBody:
+        return CompletionBody.read(given)
+
+    def read(self) -> Prepared:
+        body, model = self.body, self.model
         params = body.sampling(
             {"max_tokens": _DEFAULT_MAX_TOKENS, **model.defaults.sampling},
             logprobs=body.logprobs,
             prompt_logprobs=body.logprobs if body.echo else None,
         )
-        super().__init__(model, name, body, params)
-        self._prompts = body.prompts
         self._echoes: list[str] = []
-
-    def prompts(self) -> list[list[int]]:
         encoded = []
-        for prompt in self._prompts:
+        for prompt in body.prompts:
             if isinstance(prompt, str):
-                tokens = self.model.encode_prompt(prompt, self._request.add_special_tokens)
+                tokens = model.encode_prompt(prompt, body.add_special_tokens)
             else:
                 tokens = prompt
             # Checked one by one, so that a bad prompt spares the work on the rest.
-            self.model.check_prompt(tokens, self.params)
+            model.check_prompt(tokens, params)
             encoded.append(tokens)
-            if not self._request.echo:
+            if not body.echo:
                 self._echoes.append("")
             else:
                 self._echoes.append(
-                    prompt if isinstance(prompt, str) else self.model.tokenizer.decode(tokens)
+                    prompt if isinstance(prompt, str) else model.tokenizer.decode(tokens)
                 )
-        return encoded
+        shape, writer = body.shape(), GrammarWriter(model.tokenizer)
+        grammar = writer.finish(writer.include(shape.definition), shape.param) if shape else None
+        return Prepared(encoded, params, grammar)
 
-    def plain_chunk(self, text: str) -> str:
+    def plain_chunk(self, text: str) -> str | None:
         return '"text":' + to_json(text)
 
     def choice(self, index: int, reply: Reply, pieces: list[Piece], whole: bool) -> Json:
@@ -53,7 +54,7 @@ class Completion(Exchange):
         text = (echo if opens else "") + "".join(piece.text for piece in pieces)
         if self.params.logprobs is None:
             return {"text": text, "logprobs": None}
-        entries = self._prompt_entries(reply, echo) if opens and self._request.echo else []
+        entries = self._prompt_entries(reply, echo) if opens and self.body.echo else []
         entries += [(p.output.token, len(echo) + p.offset, p.output) for p in pieces if p.output]
         label = self.model.tokenizer.token_label
         logprobs = {

@@ -1,0 +1,74 @@
+"""For protocols whose reply is a list of blocks, each opened, filled and closed by named events."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from headway.core.errors import HeadwayError
+from headway.server.protocols.dialogue import Dialogue
+from headway.server.protocols.exchange import Json, to_json
+from headway.text.parts import Call
+from headway.text.reply import Piece
+
+Events = Iterator[Json]
+
+
+@dataclass
+class Block:
+    number: int
+    kind: str
+    call: Call | None
+    text: str = ""
+
+
+class Blocks(Dialogue):
+    @cached_property
+    def blocks(self) -> list[Block]:
+        return []
+
+    @abstractmethod
+    def result(self) -> Json: ...
+
+    @abstractmethod
+    def begun(self) -> Events: ...
+
+    @abstractmethod
+    def opened(self, block: Block) -> Events: ...
+
+    @abstractmethod
+    def grown(self, block: Block, text: str) -> Events: ...
+
+    @abstractmethod
+    def closed(self, block: Block) -> Events: ...
+
+    @abstractmethod
+    def ended(self, error: HeadwayError | None) -> Events: ...
+
+    def whole(self, pieces: list[list[Piece]]) -> Json:
+        for _ in self._take(pieces[0]):
+            pass
+        return self.result()
+
+    def events(self, index: int, piece: Piece) -> str:
+        first = self.written(self.begun()) if self.replies[0].tokens <= 1 else ""
+        return first + self.written(self._take([piece]))
+
+    def last_events(self, error: HeadwayError | None) -> str:
+        return self.written(self.ended(error))
+
+    def written(self, events: Events) -> str:
+        return "".join(f"event: {each['type']}\ndata: {to_json(each)}\n\n" for each in events)
+
+    def _take(self, pieces: list[Piece]) -> Events:
+        blocks = self.blocks
+        for kind, text, call in self.parts(0, pieces):
+            if not blocks or (blocks[-1].kind, blocks[-1].call) != (kind, call):
+                yield from self.closed(blocks[-1]) if blocks else ()
+                blocks.append(Block(len(blocks), kind, call))
+                yield from self.opened(blocks[-1])
+            if text:
+                blocks[-1].text += text
+                yield from self.grown(blocks[-1], text)
+        if pieces[-1].finish and blocks:
+            yield from self.closed(blocks[-1])

@@ -1,0 +1,63 @@
+"""OpenAI's /v1/chat/completions."""
+
+from headway.core.sequence import Finish
+from headway.server.protocols.chat_body import ChatBody
+from headway.server.protocols.choices import Choices
+from headway.server.protocols.dialogue import Dialogue
+from headway.server.protocols.exchange import Json, to_json
+from headway.text.parts import Part
+from headway.text.reply import Piece, Reply
+
+
+class Chat(Dialogue, Choices[ChatBody]):
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+    schema = ChatBody
+
+    def translate(self, given: object) -> ChatBody:
+        return ChatBody.read(given)
+
+    def plain_chunk(self, text: str) -> str | None:
+        return None if self.splitters else f'"delta":{{"content":{to_json(text)}}}'
+
+    def choice(self, index: int, reply: Reply, pieces: list[Piece], whole: bool) -> Json:
+        message = _message(self.parts(index, pieces), whole)
+        if whole or reply.tokens <= 1:
+            message["role"] = "assistant"
+        fields: Json = {"message" if whole else "delta": message, "logprobs": None}
+        if self.params.logprobs is not None:
+            entries = [
+                self._entry(*output[:2]) | {"top_logprobs": [self._entry(*t) for t in output.top]}
+                for output in (piece.output for piece in pieces)
+                if output
+            ]
+            fields["logprobs"] = {"content": entries}
+        if reply.finish is Finish.STOP and self.called(index):
+            fields["finish_reason"] = "tool_calls"
+        return fields
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        tokenizer = self.model.tokenizer
+        raw = list(tokenizer.token_bytes(token))
+        return {"token": tokenizer.token_label(token), "logprob": logprob, "bytes": raw}
+
+
+def _message(parts: list[Part], whole: bool) -> Json:
+    message: Json = {"content": "".join(part.text for part in parts if part.kind == "text")}
+    if reasoning := "".join(part.text for part in parts if part.kind == "reasoning"):
+        # Clients are divided between the two names.
+        message |= {"reasoning_content": reasoning, "reasoning": reasoning}
+    calls: dict[int, Json] = {}
+    for _, text, call in parts:
+        if call is None:
+            continue
+        place = {} if whole else {"index": call.number}
+        entry = calls.setdefault(call.number, {**place, "function": {"arguments": ""}})
+        entry["function"]["arguments"] += text
+        if not text:
+            entry |= {"id": call.id, "type": "function"}
+            entry["function"]["name"] = call.name
+    if calls:
+        message |= {"content": message["content"] or None, "tool_calls": list(calls.values())}
+    return message

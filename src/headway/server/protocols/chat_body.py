@@ -1,0 +1,102 @@
+"""A chat request. The other conversational protocols are translated into this one."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, FailFast, Field, TypeAdapter, WithJsonSchema
+
+from headway.core.errors import InvalidRequest
+from headway.server.bodies import UNSUPPORTED, Body, GenerationBody, ModelBody, Name, TopCount
+from headway.text.chat_template import MAX_MESSAGES
+from headway.text.tools.tool import Offer, Tool
+from headway.text.turn import Conversation
+
+MAX_TOOLS = 512
+
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+_CONTENT = TypeAdapter(str | list[dict[str, Any]] | None).json_schema()
+_CHOICE = TypeAdapter(Literal["none", "auto", "required"] | dict[str, Any]).json_schema()
+
+
+class Function(Body):
+    name: ToolName
+    description: str = ""
+    parameters: dict[str, Any] = Field(default={"type": "object", "properties": {}})
+    strict: bool = False
+
+
+class ChatTool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class ChatMessage(Body):
+    model_config = ConfigDict(extra="allow")
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Annotated[Any, WithJsonSchema(_CONTENT)] = None
+    tool_calls: Annotated[tuple[dict[str, Any], ...], FailFast()] = ()
+
+
+class ConversationBody(ModelBody):
+    messages: Annotated[list[ChatMessage], FailFast(), Field(max_length=MAX_MESSAGES)]
+    tools: Annotated[tuple[ChatTool, ...], FailFast(), Field(max_length=MAX_TOOLS)] = ()
+    tool_choice: Annotated[Any, WithJsonSchema(_CHOICE)] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Name = ""
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = Field(default={})
+
+    def conversation(self) -> Conversation:
+        effort = self.reasoning_effort
+        asked = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+        return Conversation(
+            [dict(message) for message in self.messages],
+            self._offer(),
+            asked | self.chat_template_kwargs,
+            self.add_generation_prompt,
+            self.continue_final_message,
+        )
+
+    def _offer(self) -> Offer:
+        tools = {each.function.name: Tool(**dict(each.function)) for each in self.tools}
+        if len(tools) < len(self.tools):
+            raise InvalidRequest("Two tools have the same name.", "tools")
+        mode, names = self._choice(list(tools))
+        if unknown := [name for name in names if not isinstance(name, str) or name not in tools]:
+            message = f"tool_choice names {unknown[0]!r:.80}, which is not among the tools."
+            raise InvalidRequest(message, "tool_choice")
+        if mode in ("required", "named") and not names:
+            raise InvalidRequest(
+                "tool_choice requires a call, and there are no tools.", "tool_choice"
+            )
+        if mode in ("none", "auto"):
+            return Offer({name: tools[name] for name in names}, (), self.parallel_tool_calls)
+        return Offer(tools, tuple(names), self.parallel_tool_calls and mode == "required")
+
+    def _choice(self, everything: list[str]) -> tuple[str, list[Any]]:
+        match self.tool_choice:
+            case "none":
+                return "none", []
+            case "auto" | "required" as mode:
+                return mode, everything
+            case {"function": {"name": name}}:
+                return "named", [name]
+            case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(listed)}}:
+                return mode, list(map(_function_name, listed))
+        message = "tool_choice must be none, auto, required, a function or allowed_tools."
+        raise InvalidRequest(message, "tool_choice")
+
+
+def _function_name(tool: object) -> object:
+    match tool:
+        case {"function": {"name": name}} | {"name": name}:
+            return name
+    return tool
+
+
+class ChatBody(GenerationBody, ConversationBody):
+    unsupported = UNSUPPORTED | {"echo": (False,)}
+
+    logprobs: bool = False
+    top_logprobs: TopCount = 0

@@ -1,0 +1,37 @@
+"""What the conversational protocols share: a turn's prompt, and its replies split into parts."""
+
+from dataclasses import replace
+
+from headway.core.errors import InvalidRequest
+from headway.server.protocols.chat_body import ChatBody
+from headway.server.protocols.exchange import Exchange, Prepared
+from headway.text.parts import Part
+from headway.text.reply import Piece
+
+
+class Dialogue(Exchange[ChatBody]):
+    def read(self) -> Prepared:
+        body, model = self.body, self.model
+        if body.top_logprobs and not body.logprobs:
+            raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
+        params = body.sampling(
+            {"max_tokens": None, **model.defaults.sampling},
+            logprobs=body.top_logprobs if body.logprobs else None,
+        )
+        if params.max_tokens == 0:
+            raise InvalidRequest("max_tokens must be at least 1.", "max_tokens")
+        turn, tokenizer = model.turn(body.conversation()), model.tokenizer
+        if any(tokenizer.added_ids.get(text) in tokenizer.special_ids for text in turn.markers):
+            params = replace(params, skip_special_tokens=False)
+        self.splitters = [turn.splitter() for _ in range(params.n)] if turn.markers else []
+        prompt = model.encode_prompt(turn.prompt, add_special_tokens=False)
+        return Prepared([prompt], params, turn.grammar(tokenizer, body.shape()))
+
+    def parts(self, index: int, pieces: list[Piece]) -> list[Part]:
+        text = "".join(piece.text for piece in pieces)
+        if not self.splitters:
+            return [Part("text", text)] if text else []
+        return self.splitters[index].feed(text, pieces[-1].finish is not None)
+
+    def called(self, index: int) -> bool:
+        return bool(self.splitters and self.splitters[index].calls)

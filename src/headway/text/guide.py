@@ -1,0 +1,110 @@
+"""Works out which tokens a grammar allows next, off the engine's thread."""
+
+import threading
+import time
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from typing import Any, TypeVar
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from headway.core.errors import HeadwayError, InvalidRequest
+from headway.text.grammar import Grammar
+from headway.text.tokenizer import Tokenizer
+
+MAX_MASK_SECONDS = 0.25
+
+# The compiler recurses through references, and a long chain of them overflows a usual stack,
+# which would end the process.
+_COMPILER_STACK_BYTES = 2**28
+_STACK_SETTING = threading.Lock()
+_MASKERS = ThreadPoolExecutor(4, "grammar")
+
+T = TypeVar("T")
+
+
+def _on_a_deep_stack(work: Callable[[], T]) -> T:
+    with ThreadPoolExecutor(1, "grammar compiler") as thread:
+        with _STACK_SETTING:
+            usual = threading.stack_size(_COMPILER_STACK_BYTES)
+            try:
+                result = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
+
+
+class MatcherGuide:
+    """Copies share one matcher until they first advance."""
+
+    def __init__(self, matcher: LLMatcher, grammar: Grammar) -> None:
+        self.grammar = grammar
+        self.error: HeadwayError | None = None
+        self.mask: bytes | None = None
+        self._matcher, self._shared = matcher, True
+        self._find_mask()
+
+    def advance(self, token: int) -> Future[None]:
+        self.mask = None
+        return _MASKERS.submit(self.take, [token])
+
+    def take(self, tokens: Sequence[int]) -> None:
+        if self._shared:
+            self._matcher, self._shared = self._matcher.deep_copy(), False
+        self._matcher.consume_tokens(list(tokens))
+        self._find_mask()
+
+    def _find_mask(self) -> None:
+        started = time.thread_time()
+        mask = self._matcher.compute_bitmask()
+        problem = self._matcher.get_error().removesuffix("<non-verbose/>").strip()[:500]
+        if problem.startswith("NoExtension"):
+            problem = "no text satisfies it"
+        elif time.thread_time() - started > MAX_MASK_SECONDS:
+            problem = f"it is too complex, since one token took over {MAX_MASK_SECONDS} s"
+        if problem:
+            param = self.grammar.param
+            self.error = InvalidRequest(f"{param} cannot be enforced: {problem}", param)
+        self.mask = bytes(len(mask)) if problem else mask
+
+
+class Guides:
+    """Compiles grammars for one model."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: Collection[int]) -> None:
+        self._tokenizer, self._vocab_size, self._end_ids = tokenizer, vocab_size, sorted(end_ids)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_vocabulary"}
+
+    def prepare(self) -> bool:
+        """Indexing the vocabulary holds the GIL, so a server does it before it has any streams."""
+        return isinstance(self._vocabulary, LLTokenizer)
+
+    def compile(self, grammar: Grammar) -> MatcherGuide:
+        vocabulary = self._vocabulary
+        if isinstance(vocabulary, str):
+            message = f"This model cannot follow a grammar: {vocabulary}."
+            raise InvalidRequest(message, grammar.param, "unsupported_parameter")
+
+        def start() -> MatcherGuide:
+            limits = LLParserLimits(verbose_errors=False)
+            matcher = LLMatcher(vocabulary, grammar.source, log_level=0, limits=limits)
+            return MatcherGuide(matcher, grammar)
+
+        guide = _on_a_deep_stack(start)
+        if guide.error:
+            raise guide.error
+        return guide
+
+    @cached_property
+    def _vocabulary(self) -> LLTokenizer | str:
+        """Or why there is none."""
+        if not self._end_ids:
+            return "it has no end-of-text token"
+        size = max(self._vocab_size, self._tokenizer.size)
+        try:
+            return LLTokenizer(self._tokenizer.to_json(), size, self._end_ids)
+        except ValueError as error:
+            return str(error)

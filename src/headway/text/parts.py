@@ -1,0 +1,81 @@
+"""Splits a reply into reasoning, text and tool calls, as it arrives."""
+
+import secrets
+from enum import Enum, auto
+from typing import Literal, NamedTuple
+
+from headway.text.scanner import Emit, Scan, Scanner
+from headway.text.tools.formats import Format
+from headway.text.tools.tool import Offer
+
+THINK, END_THINK = "<think>", "</think>"
+
+
+class Thinking(Enum):
+    NEVER = auto()
+    MAYBE = auto()
+    BEGUN = auto()
+    """The prompt ends with the opening tag."""
+
+
+class Call(NamedTuple):
+    number: int
+    id: str
+    name: str
+
+
+class Part(NamedTuple):
+    """More of the reasoning, the text, or a call's arguments. A call's first part is empty."""
+
+    kind: Literal["reasoning", "text", "call"]
+    text: str
+    call: Call | None = None
+
+
+class Splitter:
+    """However the text is cut into pieces, the parts add up to the same."""
+
+    def __init__(self, thinking: Thinking, offer: Offer, written_as: Format) -> None:
+        self.calls = 0
+        self._thinking, self._offer, self._format = thinking, offer, written_as
+        self._attempts = 0
+        self._parts: list[Part] = []
+        self._scanner = Scanner()
+        self._reading = self._read()
+
+    def feed(self, text: str, last: bool) -> list[Part]:
+        self._scanner.text += text
+        self._scanner.ended = last
+        next(self._reading, None)
+        parts, self._parts = self._parts, []
+        return parts
+
+    def _read(self) -> Scan[None]:
+        scanner, opener = self._scanner, self._format.opener
+        may_think = self._thinking is not Thinking.NEVER
+        if may_think and ((yield from scanner.take(THINK)) or self._thinking is Thinking.BEGUN):
+            yield from scanner.skip_space()
+            yield from scanner.until(END_THINK, self._emit("reasoning"))
+            yield from scanner.take(END_THINK)
+            yield from scanner.skip_space()
+        while self._offer.tools and (yield from scanner.until(opener, self._emit("text"))):
+            start, before = scanner.at, self._attempts
+            yield from self._format.read(scanner, self._offer.tools, self._begin_call)
+            if self._attempts > before:
+                yield from scanner.skip_space()
+            else:
+                scanner.at = scanner.text.index(opener, start) + len(opener)
+                self._parts.append(Part("text", scanner.text[start : scanner.at]))
+        yield from scanner.rest(self._emit("text"))
+
+    def _emit(self, kind: Literal["reasoning", "text", "call"], call: Call | None = None) -> Emit:
+        return lambda text: self._parts.append(Part(kind, text, call))
+
+    def _begin_call(self, name: str) -> Emit:
+        self._attempts += 1
+        if self.calls and not (self._offer.parallel and self._format.parallel):
+            return lambda text: None
+        emit = self._emit("call", Call(self.calls, f"call_{secrets.token_hex(12)}", name))
+        self.calls += 1
+        emit("")
+        return emit

@@ -1,0 +1,93 @@
+"""The assistant's next turn: its prompt, the grammar that it must follow, and how it is read."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from headway.core.errors import InvalidRequest
+from headway.text.chat_template import ChatTemplate, Message, plain_messages
+from headway.text.grammar import Definition, Grammar, GrammarWriter
+from headway.text.parts import END_THINK, THINK, Splitter, Thinking
+from headway.text.tokenizer import Tokenizer
+from headway.text.tools.dialect import Dialect
+from headway.text.tools.formats import Format
+from headway.text.tools.tool import Offer
+
+# A model that has been made to call a tool tends to go on doing so.
+MOST_FORCED_CALLS = 16
+
+
+class Shape(NamedTuple):
+    """What the reply's text must be, and the request's field that says so."""
+
+    definition: Definition
+    param: str
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: Sequence[Message]
+    offer: Offer = field(default_factory=Offer)
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+@dataclass(frozen=True)
+class Turn:
+    prompt: str
+    thinking: Thinking
+    offer: Offer
+    format: Format
+
+    @staticmethod
+    def of(conversation: Conversation, template: ChatTemplate, dialect: Dialect) -> "Turn":
+        offer, continues = conversation.offer, conversation.continue_final_message
+        messages, variables = dialect.word(plain_messages(conversation.messages), offer)
+        opens = conversation.add_generation_prompt and not continues
+        prompt = template.render(messages, opens, {**conversation.variables, **variables})
+        if continues:
+            prompt = _cut_after(prompt, messages[-1]["content"])
+        thinking = Thinking.MAYBE
+        if END_THINK not in template.source or continues or prompt.rstrip().endswith(END_THINK):
+            thinking = Thinking.NEVER
+        if prompt.rstrip().endswith(THINK):
+            thinking = Thinking.BEGUN
+        return Turn(prompt, thinking, offer, dialect.format)
+
+    @property
+    def markers(self) -> list[str]:
+        """What must not be hidden from the splitter, even if it is a special token."""
+        thinks = self.thinking is not Thinking.NEVER
+        return [END_THINK] * thinks + [self.format.opener] * bool(self.offer.tools)
+
+    def splitter(self) -> Splitter:
+        return Splitter(self.thinking, self.offer, self.format)
+
+    def grammar(self, tokenizer: Tokenizer, shape: Shape | None) -> Grammar | None:
+        """With a shape and tools to choose from, the reply is that shape or else calls."""
+        offer, writer = self.offer, GrammarWriter(tokenizer)
+        options, param = [], "tools"
+        if shape and not offer.required:
+            options, param = [writer.include(shape.definition)], shape.param
+        elif not offer.required:
+            return None
+        if tools := [offer.tools[name] for name in offer.required or offer.tools]:
+            call = writer.rule(" | ".join(self.format.call(writer, tool) for tool in tools))
+            most = MOST_FORCED_CALLS if offer.parallel and self.format.parallel else 1
+            options.append(self.format.calls(writer, call, most))
+        start = f"({' | '.join(options)})"
+        if self.thinking is not Thinking.NEVER:
+            thought = f"{writer.through(END_THINK)} /\\n{{1,2}}/"
+            if self.thinking is Thinking.MAYBE:
+                thought = f"({writer.marker(THINK)} {thought})?"
+            start = f"{thought} {start}"
+        return writer.finish(start, param)
+
+
+def _cut_after(prompt: str, content: str) -> str:
+    """Takes off whatever the template closed the last message with. It may also have trimmed it."""
+    for text in (content, content.strip()):
+        if text and (at := prompt.rfind(text)) >= 0:
+            return prompt[: at + len(text)]
+    raise InvalidRequest("The last message has no text that could be continued.", "messages")
