@@ -22,11 +22,11 @@ from headway.web.site import create_local_site
 PATIENCE = 60
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
+def wait_until(condition, pause=0.002, patience=PATIENCE):
+    deadline = time.monotonic() + patience
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.002)
+        time.sleep(pause)
     return value
 
 

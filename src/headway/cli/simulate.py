@@ -9,6 +9,7 @@ from headway.assembly.options import Options
 from headway.cli.flags import flags_for
 from headway.cli.output import Output, check_writable
 from headway.planning.workloads.options import WorkloadOptions, make_workload
+from headway.routing.router import Routing
 
 
 @flags_for("output")
@@ -23,6 +24,7 @@ def simulate(
     replicas: Annotated[
         int, typer.Option(min=1, max=1024, help="Servers that share the load.")
     ] = 1,
+    routing: Annotated[Routing, typer.Option(help="As in a fleet file.")] = "prefix",
     load: WorkloadOptions,
     options: Options,
     output: Output,
@@ -38,6 +40,8 @@ def simulate(
     config = machine.limits(options, workload)
     with progress_bar() as bar:
         task = bar.add_task("Simulating", total=len(workload.requests))
-        result = simulator.simulate(workload, machine, config, replicas, lambda: bar.advance(task))
+        result = simulator.simulate(
+            workload, machine, config, replicas, lambda: bar.advance(task), routing
+        )
     targets = Targets(options.ttft_budget_ms, options.itl_budget_ms)
     output.show(simulation_sheet(result, machine, targets, list_steps=profile == UNIT))

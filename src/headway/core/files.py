@@ -1,8 +1,11 @@
 """Reading the small text files that people give us."""
 
 import json
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from headway.core.errors import HeadwayError
 
@@ -28,6 +31,29 @@ def parse_json_object(text: str, path: Path | str, failure: type[HeadwayError]) 
     if not isinstance(fields, dict):
         raise failure(f"{path} is damaged: it does not hold a JSON object")
     return fields
+
+
+class _Loader(yaml.BaseLoader):
+    """Leaves every value as text, so a key of digits stays whole, and refuses a repeated field."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        mapping = super().construct_mapping(node, deep)
+        if len(mapping) < len(node.value):
+            raise yaml.MarkedYAMLError(problem_mark=node.start_mark)
+        return mapping
+
+
+def read_yaml(path: Path, failure: type[HeadwayError]) -> Any:
+    """Its errors quote nothing, since the file may hold keys."""
+    try:
+        return yaml.load(read_text(path, failure), _Loader)
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f" at line {mark.line + 1}" if mark else ""
+        tab = " (it has a tab; indent with spaces)" * (
+            "'\\t'" in str(getattr(error, "problem", ""))
+        )
+        raise failure(f"{path} is not valid YAML{where}{tab}, or repeats a field there") from None
 
 
 def numbered_lines(text: str) -> list[tuple[int, str]]:

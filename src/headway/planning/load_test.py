@@ -183,6 +183,9 @@ class _Run:
                 return Outcome.FAILED, _describe(event)
             if event.get("usage"):
                 timing.tokens = int(event["usage"]["completion_tokens"])
+                details = event["usage"].get("prompt_tokens_details") or {}
+                # A chat template's own tokens are cached too, and are no part of the workload.
+                timing.cached = min(int(details.get("cached_tokens") or 0), timing.request.prompt)
             for choice in event.get("choices") or ():
                 finished = finished or bool(choice.get("finish_reason"))
                 if _is_token(choice, len(timing.token_times), timing.request.reply):

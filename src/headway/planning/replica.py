@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from itertools import cycle
 
-from headway.core.errors import InvalidRequest, Overloaded
+from headway.core.errors import ContextOverflow
 from headway.core.sequence import Finish, Sequence, Tenant
 from headway.core.step import Chore, Chunk, Output, StepPlan, StepResult
 from headway.engine.engine import Engine
@@ -11,6 +11,8 @@ from headway.engine.events import Update
 from headway.planning.machine import Machine
 from headway.planning.occupancy import Occupancy
 from headway.planning.report import Outcome, Timing
+from headway.planning.workloads.workload import Request
+from headway.routing.router import Ticket
 from headway.scheduler.budget import decode_work
 from headway.scheduler.config import SchedulerConfig
 from headway.scheduler.scheduler import Scheduler
@@ -23,6 +25,14 @@ _OUTCOMES = {
 _LONGEST_COAST = 4096
 # Older steps have faded from the scheduler's running averages.
 _REMEMBERED_STEPS = 64
+
+
+def prompt_tokens(request: Request, number: int) -> list[int]:
+    """A request's own tokens are all made from its number, so only shared runs match another's."""
+    tokens: list[int] = []
+    for name, length in request.shared:
+        tokens += [2 * abs(name) + 1] * length
+    return tokens + [2 * number] * (request.prompt - len(tokens))
 
 
 class Replica:
@@ -44,6 +54,7 @@ class Replica:
         self._on_end = on_end
         self._timings: dict[Sequence, Timing] = {}
         self._leaving: dict[Sequence, int] = {}
+        self._tickets: dict[Sequence, Ticket] = {}
 
     @property
     def busy(self) -> bool:
@@ -53,32 +64,25 @@ class Replica:
         pass
 
     def run(self, plan: StepPlan) -> StepResult:
-        """A request's own tokens are all its number, so only shared runs match another's."""
         return [Output(s.random_key, 0.0, []) for s, _, end in plan if end > s.next_output]
 
-    def submit(self, timing: Timing, number: int) -> None:
+    def submit(self, timing: Timing, number: int, ticket: Ticket | None = None) -> None:
+        """Raises if the request is refused."""
         request, context = timing.request, self.scheduler.config.max_model_len
-        try:
-            if request.prompt >= context:
-                raise InvalidRequest("The prompt is longer than the context.")
-            tokens: list[int] = []
-            for name, length in request.shared:
-                tokens += [2 * abs(name) + 1] * length
-            tokens += [2 * number] * (request.prompt - len(tokens))
-            sequence = Sequence(
-                "",
-                tokens,
-                min(request.prompt + request.reply, context),
-                random_key=2 * number,
-                tenant=Tenant(user=request.user),
-                priority=request.priority,
-            )
-            self._engine.submit([sequence])
-        except (InvalidRequest, Overloaded) as error:
-            cause = error.limit if isinstance(error, Overloaded) else "context_length_exceeded"
-            self._end(timing, Outcome.REJECTED, cause)
-            return
+        if request.prompt >= context:
+            raise ContextOverflow(context, f"{request.prompt} tokens")
+        sequence = Sequence(
+            "",
+            prompt_tokens(request, number),
+            min(request.prompt + request.reply, context),
+            random_key=2 * number,
+            tenant=Tenant(user=request.user),
+            priority=request.priority,
+        )
+        self._engine.submit([sequence])
         self._timings[sequence] = timing
+        if ticket:
+            self._tickets[sequence] = ticket
         if request.leaves_after:
             self._leaving[sequence] = request.leaves_after
 
@@ -142,17 +146,22 @@ class Replica:
             timing = self._timings[sequence]
             if drawn:
                 timing.token_times.append(self.now)
+                if sequence in self._tickets:
+                    self._tickets[sequence].prompt_read()
             if finish:
                 del self._timings[sequence]
                 self._leaving.pop(sequence, None)
+                if sequence in self._tickets:
+                    self._tickets.pop(sequence).close()
+                timing.cached = sequence.cached_tokens
                 self._occupancy.preemptions += sequence.preemptions
                 timing.started = sequence.started_at
                 cause = getattr(sequence.error, "limit", "timeout") if sequence.error else ""
-                self._end(timing, _OUTCOMES.get(finish, Outcome.FAILED), cause)
+                self.end(timing, _OUTCOMES.get(finish, Outcome.FAILED), cause)
             elif self._leaving.get(sequence) == len(timing.token_times):
                 self._engine.cancel(sequence)
 
-    def _end(self, timing: Timing, outcome: Outcome, cause: str) -> None:
+    def end(self, timing: Timing, outcome: Outcome, cause: str) -> None:
         timing.outcome, timing.cause = outcome, str(cause)
         timing.ended, timing.tokens = self.now, len(timing.token_times)
         self._on_end(self.now)

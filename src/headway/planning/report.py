@@ -29,6 +29,7 @@ class Timing:
     started: float | None = None
     token_times: "array[float]" = field(default_factory=lambda: array("d"))
     tokens: int = 0
+    cached: int = 0
     ended: float = 0.0
     outcome: Outcome = Outcome.FAILED
     cause: str = ""
@@ -85,6 +86,8 @@ class Report:
     output_tok_s: float
     goodput_tok_s: float
     slo_attainment: float
+    cache_hit_rate: float
+    """Of the completed requests' prompt tokens."""
     queue_ms: Spread
     ttft_ms: Spread
     itl_ms: Spread
@@ -117,6 +120,7 @@ def summarise(timings: Sequence[Timing], targets: Targets) -> Report:
         output_tok_s=sum(timing.tokens for timing in timings) * per_second,
         goodput_tok_s=sum(timing.tokens for timing in good) * per_second,
         slo_attainment=len(good) / len(timings),
+        cache_hit_rate=sum(t.cached for t in done) / max(1, sum(t.request.prompt for t in done)),
         queue_ms=Spread.of([t.started - t.sent for t in done if t.started is not None]),
         ttft_ms=Spread.of([t.token_times[0] - t.sent for t in done]),
         itl_ms=Spread.of(np.concatenate([np.empty(0), *(t.gaps for t in done)])),

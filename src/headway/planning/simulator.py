@@ -6,11 +6,13 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from headway.core.errors import ContextOverflow, Overloaded
 from headway.planning.machine import Machine
 from headway.planning.occupancy import Occupancy
-from headway.planning.replica import Replica
-from headway.planning.report import Timing
+from headway.planning.replica import Replica, prompt_tokens
+from headway.planning.report import Outcome, Timing
 from headway.planning.workloads.workload import Workload
+from headway.routing.router import Prompt, Router, Routing
 from headway.scheduler.config import SchedulerConfig
 
 
@@ -19,14 +21,37 @@ class Simulation(NamedTuple):
     occupancy: Occupancy
 
 
+def _offer(
+    servers: list[Replica], router: Router[int], timing: Timing, number: int, now: float
+) -> int | None:
+    """Tries replicas as a fleet does, and returns the one that took the request."""
+    request, cause, refused = timing.request, "", set[int]()
+    # With no choice to make, the prompt is not worth hashing.
+    routed = len(servers) > 1 and request.prompt < servers[0].scheduler.config.max_model_len
+    prompt = Prompt(prompt_tokens(request, number) if routed else [])
+    while (index := router.choose(prompt, refused)) is not None:
+        ticket, server = router.send(index, prompt, [request.reply]), servers[index]
+        server.now = now
+        try:
+            server.submit(timing, number, ticket)
+        except (ContextOverflow, Overloaded) as error:
+            ticket.close()
+            refused.add(index)
+            cause = error.limit if isinstance(error, Overloaded) else str(error.code)
+        else:
+            return index
+    server.end(timing, Outcome.REJECTED, cause)
+    return None
+
+
 def simulate(
     workload: Workload,
     machine: Machine,
     config: SchedulerConfig,
     replicas: int = 1,
     on_done: Callable[[], None] = lambda: None,
+    routing: Routing = "prefix",
 ) -> Simulation:
-    """Each request goes to the replica that has the fewest."""
     unsent, closed = deque(workload.requests), workload.concurrency
     timings: list[Timing] = []
     arrivals: list[tuple[float, int]] = []
@@ -46,6 +71,9 @@ def simulate(
 
     occupancy = Occupancy(config)
     servers = [Replica(config, machine, occupancy, on_end) for _ in range(replicas)]
+    router: Router[int] = Router(routing)
+    for index in range(replicas):
+        router.update(index, config.cache_tokens)
     for _ in range(min(closed or len(unsent), len(unsent))):
         send(0.0 if closed else unsent[0].at)
     # A replica that is about to plan a step has an event too, so it sees all who arrive with it.
@@ -53,12 +81,10 @@ def simulate(
     while arrivals or step_ends:
         if soonest(arrivals) <= soonest(step_ends):
             now, number = heapq.heappop(arrivals)
-            index = min(range(replicas), key=lambda i: servers[i].scheduler.live)
-            servers[index].now = now
-            servers[index].submit(timings[number], number)
-            if index not in awake:
-                awake.add(index)
-                heapq.heappush(step_ends, (now, index))
+            taker = _offer(servers, router, timings[number], number, now)
+            if taker is not None and taker not in awake:
+                awake.add(taker)
+                heapq.heappush(step_ends, (now, taker))
             continue
         now, index = heapq.heappop(step_ends)
         server = servers[index]

@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from headway.planning.report import Spread
 
 _QUEUE_TIME = "vllm:request_queue_time_seconds"
+_AVERAGED = ("vllm:kv_cache_usage_perc", "headway:executor_busy_seconds")
 _FULL = 0.95
 _BUSY = 0.9
 
@@ -19,6 +20,8 @@ class Scrape:
         self.totals: defaultdict[str, float] = defaultdict(float)
         self.queue_buckets: defaultdict[float, float] = defaultdict(float)
         for family in text_string_to_metric_families(text):
+            # A fleet has one of each for every replica.
+            shares = len(family.samples) if family.name in _AVERAGED else 1
             for sample in family.samples:
                 if not math.isfinite(sample.value):
                     continue
@@ -27,7 +30,7 @@ class Scrape:
                 elif sample.name == "headway:limit_binding":
                     self.totals[sample.labels.get("limit", "")] += sample.value
                 else:
-                    self.totals[sample.name] += sample.value
+                    self.totals[sample.name] += sample.value / shares
 
 
 class ServerView(NamedTuple):

@@ -37,6 +37,11 @@ class SchedulerConfig:
         ]
 
     @property
+    def cache_tokens(self) -> int:
+        """About how many tokens of prefixes the pool can keep."""
+        return self.pages // max(1, self.costs.full + self.costs.sliding) * self.block_size
+
+    @property
     def slots(self) -> int:
         """Each stream needs a token of every step."""
         return min(self.max_num_seqs, self.max_num_batched_tokens)

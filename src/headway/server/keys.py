@@ -1,15 +1,13 @@
 """API keys. No message here may quote the keys file, since any part of it could be a key."""
 
 import hashlib
-from collections.abc import Hashable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from headway.core.errors import OptionError
-from headway.core.files import read_text
+from headway.core.files import read_yaml
 from headway.core.sequence import Tenant
 
 PRIORITY_RANGE = 100
@@ -45,16 +43,6 @@ class _KeysFile(BaseModel):
     keys: Annotated[list[_NamedKey], Field(min_length=1)]
 
 
-class _Loader(yaml.BaseLoader):
-    """Leaves every value as text, so a key of digits stays whole, and refuses a repeated field."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        mapping = super().construct_mapping(node, deep)
-        if len(mapping) < len(node.value):
-            raise yaml.MarkedYAMLError(problem_mark=node.start_mark)
-        return mapping
-
-
 def _digest(key: bytes) -> bytes:
     """Keys are looked up by digest, so the time taken says nothing about them."""
     return hashlib.sha256(key).digest()
@@ -83,11 +71,7 @@ class Keys:
 
 def _read_keys(file: Path) -> list[_NamedKey]:
     try:
-        return _KeysFile.model_validate(yaml.load(read_text(file, OptionError), _Loader)).keys
-    except (yaml.YAMLError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f" at line {mark.line + 1}" if mark else ""
-        raise OptionError(f"{file} is not valid YAML{where}, or repeats a field there") from None
+        return _KeysFile.model_validate(read_yaml(file, OptionError)).keys
     except ValidationError as error:
         problem = error.errors()[0]
         names, message = problem["loc"], problem["msg"]

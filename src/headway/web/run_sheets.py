@@ -32,6 +32,7 @@ def report_tables(report: Report, basis: str) -> list[Table]:
         ("output", number(report.output_tok_s, "tokens/s")),
         ("goodput", number(report.goodput_tok_s, "tokens/s")),
         ("met their targets", f"{report.slo_attainment:.1%}"),
+        ("prompt tokens found cached", f"{report.cache_hit_rate:.1%}"),
     ]
     spreads = {
         "queue, ms": report.queue_ms,

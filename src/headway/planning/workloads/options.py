@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -36,6 +36,10 @@ class WorkloadOptions:
     reply_tokens: str = option("16-64:3,192-320:1", _MADE, "Written as --prompt-tokens is.")
     shared_prefix: int = option(0, _MADE, "Tokens put before each prompt.", 0, MAX_TOKENS)
     prefix_groups: int = option(1, _MADE, "How many different such prefixes there are.", 1)
+    turns: int = option(
+        1, _MADE, "In a conversation; each prompt repeats the earlier ones.", 1, 256
+    )
+    conversations: int = option(32, _MADE, "With --turns: how many are under way at once.", 1)
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -62,7 +66,7 @@ def _generate(options: WorkloadOptions, rng: random.Random) -> list[Request]:
     prompt = _lengths("--prompt-tokens", options.prompt_tokens, rng)
     reply = _lengths("--reply-tokens", options.reply_tokens, rng)
     prefix = options.shared_prefix
-    return [
+    requests = [
         Request(
             0.0,
             prefix + prompt(),
@@ -71,13 +75,31 @@ def _generate(options: WorkloadOptions, rng: random.Random) -> list[Request]:
         )
         for _ in range(options.requests or _GENERATED)
     ]
+    return list(_as_turns(requests, options, rng)) if options.turns > 1 else requests
+
+
+def _as_turns(
+    requests: list[Request], options: WorkloadOptions, rng: random.Random
+) -> Iterator[Request]:
+    """A turn's prompt is the one before, as many new tokens as its reply had, and a new message."""
+    waiting: list[tuple[Request, int]] = []
+    for name, request in enumerate(requests, options.prefix_groups):
+        earlier, turns = Request(0.0, options.shared_prefix, 0, request.shared), 0
+        if len(waiting) >= options.conversations:
+            # Among the older half, so that a turn seldom comes before the last one's reply.
+            earlier, turns = waiting.pop(rng.randrange(-(-len(waiting) // 2)))
+        new = earlier.reply + request.prompt - options.shared_prefix
+        turn = Request(0.0, earlier.prompt + new, request.reply, (*earlier.shared, (name, new)))
+        if turns + 1 < options.turns:
+            waiting.append((turn, turns + 1))
+        yield turn
 
 
 def make_workload(options: WorkloadOptions) -> Workload:
     """With no times from a trace, a rate or a concurrency, all requests arrive at once."""
     rng = random.Random(options.seed)
     if options.workload:
-        for name in ("prompt_tokens", "reply_tokens", "shared_prefix", "prefix_groups"):
+        for name in ("prompt_tokens", "reply_tokens", "shared_prefix", "prefix_groups", "turns"):
             if getattr(options, name) != getattr(WorkloadOptions, name):
                 raise OptionError(f"--{name.replace('_', '-')} cannot be used with --workload")
         requests = read_trace(options.workload)[: options.requests]

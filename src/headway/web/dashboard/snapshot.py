@@ -47,6 +47,7 @@ def snapshot(model: Model, history: History, refusals: dict[str, int]) -> Json:
     return {
         "failure": model.engine.failure and str(model.engine.failure),
         "limits": _limits(model, history, seconds, now),
+        "throughput": number(window[-1].tokens if window[-1] else 0, "tokens/s"),
         "timeline": timeline(model.engine.scheduler, history, now),
         "charts": _charts(model, window),
         "tenants": _tenants(served),

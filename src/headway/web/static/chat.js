@@ -30,7 +30,12 @@ async function send(content) {
   show("turn user", content);
   const answer = show("turn assistant", "");
   const asked = { role: "user", content };
-  const body = { messages: [...conversation, asked], stream: true, max_tokens: MOST_TOKENS };
+  const body = {
+    model: $("#model").textContent,
+    messages: [...conversation, asked],
+    stream: true,
+    max_tokens: MOST_TOKENS,
+  };
   try {
     for await (const event of events(await ask("v1/chat/completions", body, running.signal))) {
       if (event.error) throw new Error(event.error.message);

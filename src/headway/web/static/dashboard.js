@@ -72,6 +72,20 @@ function series({ title, value, note, lines, top }) {
 const share = (row) =>
   box("share", element("bdi", { title: row.name }, row.name), meter(row.share), text("", row.text));
 
+function replica({ model, replica, node, pid, limits, throughput, shown }) {
+  const cell = (kind, ...children) => element("td", { class: kind }, ...children);
+  const link = element("a", { href: `#${replica}` }, replica);
+  return element(
+    "tr",
+    shown ? { "aria-current": "true" } : {},
+    cell("name", element("bdi", { title: model }, model)),
+    cell("", link),
+    cell("where", `${node}, process ${pid}`),
+    ...limits.map(({ share, value, binds }) => cell(binds ? "gauge binds" : "gauge", value, meter(share))),
+    cell("rate", throughput),
+  );
+}
+
 const drawn = new Map();
 
 /** Leaves a part alone if nothing in it has changed. */
@@ -81,8 +95,10 @@ function fill(selector, items, draw) {
   drawn.set(selector, now);
 }
 
-function draw({ model, failure, limits, timeline, charts, tenants, refusals }) {
+function draw({ model, failure, limits, timeline, charts, tenants, refusals, fleet }) {
   showTrouble(failure);
+  $("#fleet").hidden = !fleet;
+  fill("#fleet tbody", fleet ?? [], replica);
   $("#model").textContent = model;
   $("#since").textContent = `${timeline.seconds} s ago`;
   $("#hidden").textContent = timeline.hidden ? `${timeline.hidden} more not shown` : "";
@@ -95,9 +111,10 @@ function draw({ model, failure, limits, timeline, charts, tenants, refusals }) {
 
 for (;;) {
   try {
-    if (!document.hidden) draw(await (await ask("dashboard/state")).json());
+    const shown = new URLSearchParams({ replica: location.hash.slice(1) });
+    if (!document.hidden) draw(await (await ask(`dashboard/state?${shown}`)).json());
   } catch (error) {
     showTrouble(`${error.message} What is shown may be out of date.`);
   }
-  await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
+  await new Promise((resolve) => setTimeout((window.onhashchange = resolve), REFRESH_MS));
 }

@@ -1,0 +1,1 @@
+"""Several models and replicas behind one address, on Ray Serve."""

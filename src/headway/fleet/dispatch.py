@@ -1,0 +1,189 @@
+"""Sees one model's requests through, on whichever replicas it takes."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import cast
+
+from headway.assembly.frontend import Frontend
+from headway.assembly.replies import Replies
+from headway.core.errors import (
+    EngineError,
+    HeadwayError,
+    InvalidRequest,
+    Limit,
+    Overloaded,
+    QueueTimeout,
+    RequestTimeout,
+)
+from headway.core.sequence import Finish, Sequence
+from headway.engine.events import Update
+from headway.fleet.link import Lapsed, Misdelivered, detached
+from headway.fleet.roster import Roster
+from headway.fleet.wire import EngineLost, News, Order
+from headway.routing.router import Prompt
+from headway.server.errors import describe
+from headway.server.gateway import Generation
+from headway.server.keys import PRIORITY_RANGE
+from headway.text.guide import MatcherGuide
+
+logger = logging.getLogger(__name__)
+
+# A request that has seen this many replicas die may be what kills them.
+MOST_DEATHS = 3
+_MOST_STRANDED = 1024
+_RETRY_SECONDS = 0.25
+
+
+class _Request:
+    """The front's copy of some sequences, which is all that another replica needs to go on."""
+
+    def __init__(self, sequences: list[Sequence], generation: Generation) -> None:
+        first = sequences[0]
+        self.sequences, self.generation = sequences, generation
+        self.prompt = Prompt(first.tokens, first.cache_salt)
+        self.grammar = cast(MatcherGuide, first.guide).grammar if first.guide else None
+        self.deaths = 0
+        self._timeout, self._arrived = first.timeout, time.monotonic()
+        for sequence in sequences:
+            sequence.guide = None
+
+    def unfinished(self) -> list[Sequence]:
+        left = self._timeout and self._timeout - (time.monotonic() - self._arrived)
+        if left is not None and left <= 0:
+            raise RequestTimeout(f"The request ran past its timeout of {self._timeout:g} s.")
+        sequences = [sequence for sequence in self.sequences if not sequence.finish]
+        for sequence in sequences:
+            sequence.timeout = left and round(left, 3) + 0.001
+            if sequence.reply_length:
+                # Someone is watching this reply, so it does not queue again.
+                sequence.priority = -PRIORITY_RANGE
+        return sequences
+
+    def take(self, sequence: Sequence, news: News) -> None:
+        if not sequence.reply_length:
+            sequence.cached_tokens = news.cached_tokens
+        sequence.next_output += len(news.scored)
+        if news.drawn:
+            sequence.next_output = len(sequence.tokens)
+            sequence.tokens.append(news.drawn.token)
+        if news.over:
+            sequence.finish = news.finish or Finish.STOP
+        self.generation.put(Update(sequence, news.scored, news.drawn, news.finish))
+
+    def fail(self, error: HeadwayError) -> None:
+        for sequence in self.sequences:
+            if not sequence.finish:
+                sequence.error = error
+                self.generation.put(Update(sequence, [], None, Finish.ERROR))
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        model: Frontend,
+        roster: Roster,
+        restart_wait: float,
+        count_move: Callable[[str], None],
+        count_refusal: Callable[[str], None],
+    ) -> None:
+        self.model, self._roster, self._restart_wait = model, roster, restart_wait
+        self._count_move, self._count_refusal = count_move, count_refusal
+        self._numbers = count()
+        self._live: Counter[str] = Counter()
+        self._stranded = 0
+
+    @contextmanager
+    def generate(self, sequences: list[Sequence]) -> Iterator[Generation]:
+        """Leaving the block cancels whatever has not finished."""
+        key, _, _, most = sequences[0].tenant
+        # Each engine holds a key to its limit too, but sees only its own requests.
+        if most and self._live[key] and self._live[key] + len(sequences) > most:
+            self._count_refusal(Limit.SLOTS)
+            raise Overloaded(Limit.SLOTS, f"this API key may have {most} requests at once", 1)
+        # A replica finds stop strings itself, so it needs no word of them.
+        generation = Generation(Replies(sequences, self.model.tokenizer, lambda *_: None))
+        carrying = detached(self._carry(_Request(sequences, generation)))
+        self._live[key] += len(sequences)
+        try:
+            yield generation
+        finally:
+            self._live[key] -= len(sequences)
+            carrying.cancel()
+
+    async def _carry(self, request: _Request) -> None:
+        try:
+            await self._try_replicas(request)
+        except HeadwayError as error:
+            if not isinstance(error, InvalidRequest):
+                self._count_refusal(describe(error)[1]["error"]["code"])
+            request.fail(error)
+        except Exception:
+            logger.exception("A request could not be sent to a replica")
+            request.fail(HeadwayError("Internal error."))
+
+    async def _try_replicas(self, request: _Request) -> None:
+        router, refusals = self._roster.router, dict[str, Overloaded]()
+        deadline = time.monotonic() + self._restart_wait
+        while sequences := request.unfinished():
+            replica = router.choose(request.prompt, refusals)
+            if replica is None:
+                # Having been accepted once, a request is not refused for its replica's death.
+                if refusals and not request.deaths:
+                    raise min(refusals.values(), key=lambda refusal: refusal.retry_after)
+                await self._pause(deadline)
+                refusals.clear()
+                continue
+            try:
+                await self._send(request, sequences, replica)
+            except Lapsed:
+                pass
+            except Misdelivered:
+                router.remove(replica)
+            except Overloaded as refusal:
+                if isinstance(refusal, QueueTimeout) and not request.deaths:
+                    raise
+                refusals[replica] = refusal
+                self._count_move("refused")
+            except EngineLost as loss:
+                logger.warning("%s lost replica %s. %s", sequences[0].id, replica, loss)
+                router.remove(replica)
+                request.deaths += 1
+                if request.deaths >= MOST_DEATHS:
+                    raise EngineError(f"{MOST_DEATHS} replicas died with this request.") from loss
+                deadline = time.monotonic() + self._restart_wait
+                self._count_move("died")
+
+    async def _pause(self, deadline: float) -> None:
+        if time.monotonic() >= deadline:
+            raise EngineError(f"No replica could take this request in {self._restart_wait:g} s.")
+        if self._stranded >= _MOST_STRANDED:
+            reason = f"{_MOST_STRANDED} requests are already waiting for a replica"
+            raise Overloaded(Limit.QUEUE, reason, self._restart_wait)
+        self._stranded += 1
+        try:
+            await asyncio.sleep(_RETRY_SECONDS)
+        finally:
+            self._stranded -= 1
+
+    async def _send(self, request: _Request, sequences: list[Sequence], replica: str) -> None:
+        left = [sequence.max_length - len(sequence.tokens) for sequence in sequences]
+        ticket = self._roster.router.send(replica, request.prompt, left)
+        unfinished = len(sequences)
+
+        def listen(news: News) -> bool:
+            nonlocal unfinished
+            ticket.prompt_read()
+            request.take(sequences[news.place], news)
+            unfinished -= news.over
+            return not unfinished
+
+        try:
+            order = Order(next(self._numbers), sequences, request.grammar)
+            await self._roster.link(replica).run(order, listen)
+        finally:
+            ticket.close()

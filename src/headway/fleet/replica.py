@@ -1,0 +1,177 @@
+"""One engine, as a Ray Serve replica."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, suppress
+from copy import copy
+from dataclasses import replace
+from typing import Any
+
+import ray
+from prometheus_client import Metric
+from ray import serve
+
+from headway.assembly.frontend import Frontend
+from headway.assembly.load import load_model
+from headway.assembly.options import Options
+from headway.core.errors import HeadwayError
+from headway.fleet.cluster import keep_replica_port_private
+from headway.fleet.wire import (
+    HEARTBEAT_SECONDS,
+    EngineLost,
+    Message,
+    News,
+    Order,
+    Status,
+)
+from headway.scheduler.cost import Work
+from headway.server.gateway import Gateway
+from headway.server.service import LocalService
+from headway.web.dashboard.snapshot import watch_local
+
+# With more requests than this, steps that follow closely share a message.
+_FEW_REQUESTS = 8
+_COALESCE_SECONDS = 0.015
+# Streams beside a chunk of a prompt, by whose cost unlike machines are compared.
+_TYPICAL_STEP = Work(48, 16, 4096)
+
+
+class _Outbox:
+    def __init__(self) -> None:
+        self.message: Message = []
+        self.users = 0
+        self.filled = asyncio.Event()
+        self.urgent = asyncio.Event()
+
+    def put(self, number: int, news: News | HeadwayError, urgent: bool) -> None:
+        self.message.append((number, news))
+        self.filled.set()
+        if urgent:
+            self.urgent.set()
+
+    def take(self) -> Message:
+        message, self.message = self.message, []
+        self.filled.clear()
+        self.urgent.clear()
+        return message
+
+
+async def _wait(event: asyncio.Event, seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+
+
+class EngineReplica:
+    """A call meant for a replica that has left is given to another, which declines it."""
+
+    async def __init__(self, name: str, source: str, options: Options) -> None:  # type: ignore[misc]
+        os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false")
+        keep_replica_port_private()
+        log = logging.getLogger("headway")
+        log.addHandler(logging.StreamHandler())
+        log.setLevel(logging.INFO)
+        log.propagate = False
+        self._id = serve.get_replica_context().replica_id.unique_id
+        if trace := options.trace:
+            options = replace(options, trace=trace.with_stem(f"{trace.stem}-{self._id}"))
+        self._model = await asyncio.to_thread(load_model, source, options)
+        self._service = LocalService(self._model, name)
+        self._watch = watch_local(self._service)
+        self._gateway = Gateway(self._model)
+        self._outboxes: dict[str, _Outbox] = {}
+
+    async def check_health(self) -> None:
+        if failure := self._model.engine.failure:
+            raise failure
+
+    async def status(self) -> Status | None:
+        scheduler = self._model.engine.scheduler
+        speed = scheduler.cost.predict(_TYPICAL_STEP) / _TYPICAL_STEP.tokens
+        status = Status(self._id, scheduler.config.cache_tokens, speed)
+        return None if self._model.engine.failure else status
+
+    async def frontend(self) -> Frontend:
+        return self._model.without_engine()
+
+    async def metrics(self, *, replica: str) -> list[Metric]:
+        if replica != self._id:
+            return []
+        families = self._service.metrics.collect()
+        labels = {"model_name": self._service.name, "replica": self._id}
+        for family in families:
+            family.samples = [s._replace(labels=s.labels | labels) for s in family.samples]
+        return families
+
+    async def snapshot(self, shown: str, *, replica: str) -> dict[str, Any]:
+        """In full only if this is the replica that is shown."""
+        if replica != self._id:
+            return {}
+        whole = await self._watch(self._id)
+        summary = {name: whole[name] for name in ("model", "limits", "throughput")}
+        node = f"{ray.util.get_node_ip_address()} {ray.get_runtime_context().get_node_id()[:6]}"
+        summary |= {"replica": self._id, "node": node, "pid": os.getpid()}
+        return {"summary": summary, "whole": whole if shown == self._id else None}
+
+    async def feed(self, *, replica: str, link: str) -> AsyncIterator[Message | None]:
+        """Ends when it is idle, so that it never keeps a replica from draining."""
+        if replica != self._id:
+            yield None
+            return
+        with self._outbox(link) as outbox:
+            while True:
+                await _wait(outbox.filled, HEARTBEAT_SECONDS)
+                if not outbox.message and outbox.users == 1:
+                    return
+                yield outbox.take()
+                if outbox.users > _FEW_REQUESTS + 1:
+                    await _wait(outbox.urgent, _COALESCE_SECONDS)
+
+    async def generate(self, order: Order, *, replica: str, link: str) -> bool:
+        if replica != self._id:
+            return False
+        with self._outbox(link) as outbox:
+            try:
+                if order.grammar:
+                    await asyncio.to_thread(self._give_guides, order)
+                await self._run(order, outbox)
+            except HeadwayError as error:
+                lost = self._model.engine.failure
+                outbox.put(order.number, EngineLost(str(lost)) if lost else error, True)
+        return True
+
+    async def _run(self, order: Order, outbox: _Outbox) -> None:
+        with self._gateway.generate(order.sequences) as generation:
+            replies, begun = generation.replies, False
+            while replies.open:
+                for update in await generation.updates():
+                    sequence, scored, drawn, finish = update
+                    if (place := replies.open.get(sequence)) is None:
+                        continue
+                    replies.take(update)
+                    over = sequence not in replies.open
+                    news = News(place, scored, drawn, finish, over, sequence.cached_tokens)
+                    outbox.put(order.number, news, not begun)
+                    begun = begun or drawn is not None
+
+    def _give_guides(self, order: Order) -> None:
+        assert order.grammar
+        start = self._model.guides.compile(order.grammar)
+        for sequence in order.sequences:
+            guide = sequence.guide = copy(start)
+            if sequence.reply_length:
+                guide.take(sequence.tokens[sequence.prompt_length :])
+
+    @contextmanager
+    def _outbox(self, link: str) -> Iterator[_Outbox]:
+        """A link's feed and its first order may arrive either way round."""
+        outbox = self._outboxes.setdefault(link, _Outbox())
+        outbox.users += 1
+        try:
+            yield outbox
+        finally:
+            outbox.users -= 1
+            if not outbox.users:
+                del self._outboxes[link]

@@ -1,0 +1,47 @@
+"""What passes between the front and a replica.
+
+Each request is one Serve call that lasts as long as it does, so that Ray counts it, cancels it and
+drains it. Its tokens travel apart from that, on a feed that carries a whole step in one message.
+"""
+
+from typing import NamedTuple
+
+from headway.core.errors import HeadwayError
+from headway.core.sequence import Finish, Sequence
+from headway.core.step import Output
+from headway.text.grammar import Grammar
+
+HEARTBEAT_SECONDS = 2.0
+SILENCE_SECONDS = 20.0
+
+
+class Order(NamedTuple):
+    number: int
+    sequences: list[Sequence]
+    grammar: Grammar | None
+
+
+class News(NamedTuple):
+    """An engine's update to one of an order's sequences."""
+
+    place: int
+    scored: list[Output]
+    drawn: Output | None
+    finish: Finish | None
+    over: bool
+    """Also true after a stop string, which the engine knows nothing of."""
+    cached_tokens: int
+
+
+Message = list[tuple[int, News | HeadwayError]]
+"""By the numbers of their orders. An empty one is a heartbeat."""
+
+
+class Status(NamedTuple):
+    replica: str
+    cache_tokens: int
+    token_seconds: float
+
+
+class EngineLost(HeadwayError):
+    """The replica's engine died, through no fault of this request."""
