@@ -50,6 +50,11 @@ def test_a_faster_machine_takes_more_and_finished_work_is_forgotten():
     assert [replica.work for replica in router.replicas.values()] == [0, 0]
 
 
+def test_an_idle_replica_gets_work_however_slow_it_seemed():
+    router = router_of(1, 50)
+    assert [serve(router, prompt)[0] for prompt in (CHAT, OTHER)] == [0, 1]
+
+
 def test_simulated_conversations_hit_more_than_under_round_robin():
     def hit_rate(*flags):
         load = ["--turns", 4, "--requests", 400, "--concurrency", 8, "--reply-tokens", 20]

@@ -86,12 +86,16 @@ class Router(Generic[Name]):
         self.replicas.pop(name, None)
 
     def choose(self, prompt: Prompt, without: Collection[Name] = ()) -> Name | None:
+        # A miss costs the same everywhere. Otherwise a replica that was timed in a busy moment
+        # would get no work even when idle, and so never be timed again.
+        fastest = min((each.token_seconds for each in self.replicas.values()), default=0)
+
         def cost(name: Name) -> tuple[float, int]:
             replica = self.replicas[name]
             if self._routing == "round-robin":
                 return 0, replica.last_turn
-            tokens = replica.work + _MISS_WEIGHT * replica.uncached(prompt)
-            return tokens * replica.token_seconds, replica.last_turn
+            miss = _MISS_WEIGHT * replica.uncached(prompt) * fastest
+            return replica.work * replica.token_seconds + miss, replica.last_turn
 
         return min((name for name in self.replicas if name not in without), key=cost, default=None)
 
