@@ -3,10 +3,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find native benchmarks -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE) $(shell find src -name '*.py')
+KERNEL_TESTS := tests/cuda tests/native
 
 export HF_HUB_DISABLE_TELEMETRY := 1
+# The tests import little of what they install, and import that many times.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-slow lint format
+.PHONY: serve test test-slow test-kernels test-system lint format
 
 serve: .venv/installed
 	$(BIN)/headway serve $(MODEL) $(ARGS)
@@ -14,8 +17,13 @@ serve: .venv/installed
 test: .venv/dev
 	$(BIN)/pytest -m 'not slow' $(ARGS)
 
-test-slow: .venv/dev
-	$(BIN)/pytest -m slow $(ARGS)
+test-slow: test-kernels test-system
+
+test-kernels: .venv/dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow $(KERNEL_TESTS) $(ARGS)
+
+test-system: .venv/dev
+	$(BIN)/pytest -m slow $(KERNEL_TESTS:%=--ignore=%) $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -37,5 +45,5 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/dev: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install -e '.[dev]'
+	$(BIN)/pip install --no-compile -e '.[dev]'
 	@touch $@ .venv/installed

@@ -18,22 +18,19 @@ def run(*command, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_a_small_environment_without_torch_serves(tmp_path, source):
+def test_a_wheel_built_from_git_serves_in_a_small_environment_without_torch(tmp_path):
     copy = tmp_path / "source"
     for name in run("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines():
         if (ROOT / name).exists():
             (copy / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, copy / name)
-    if source == "wheel":
-        run(sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, copy)
-        (package,) = tmp_path.glob("headway-*.whl")
-        shutil.rmtree(copy)
-    else:
-        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-        for arguments in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "test"]):
-            run("git", *arguments, cwd=copy)
-        package = f"git+{copy.as_uri()}"
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for arguments in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "test"]):
+        run("git", *arguments, cwd=copy)
+    build = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path]
+    run(*build, f"git+{copy.as_uri()}")
+    (package,) = tmp_path.glob("headway-*.whl")
+    shutil.rmtree(copy)
 
     environment = tmp_path / "environment"
     run(sys.executable, "-m", "venv", environment)

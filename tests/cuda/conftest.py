@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from triton.runtime import interpreter
 
@@ -18,3 +20,6 @@ def quicker_interpreter(monkeypatch):
 
     monkeypatch.setattr(interpreter, "_patch_lang", rewire_once)
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+    # It works out whether each sum overflows, and then looks only in debug mode.
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))

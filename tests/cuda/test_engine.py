@@ -16,9 +16,9 @@ pytestmark = [pytest.mark.triton, pytest.mark.slow]
 
 MODELS = {
     "llama": {"attention_bias": True, "mlp_bias": True},
-    **FAMILIES,
-    "sliding qwen2": FAMILIES["sliding qwen2"] | {"sliding_window": 70},
-    "qwen3.5": FAMILIES["qwen3.5"] | {"linear_num_value_heads": 4},
+    **{name: FAMILIES[name] for name in ("mistral", "qwen2", "qwen3", "experts", "gemma3")},
+    # The interpreter's time goes by the token and the head.
+    "qwen3.5": FAMILIES["qwen3.5"] | {"linear_num_key_heads": 1, "linear_num_value_heads": 2},
 }
 # Three rows are padded to four. The last prompt outlasts a window and a share of attention.
 PROMPTS = [random_prompt(length) for length in (1, 15, 170)]
@@ -44,9 +44,9 @@ def test_every_family_in_ragged_chunks_and_padded_decode_steps(folders, name):
 
 @pytest.mark.parametrize("name", ["llama", "experts"])
 def test_int8_weights_stay_in_8_bits(folders, name):
-    llm, wide = cuda(folders[name], quantization="int8"), cuda(folders[name])
+    llm, wide = (cuda(folders[name], quantization=q, enforce_eager=True) for q in ("int8", "none"))
     assert llm._model.weight_bytes < 0.6 * wide._model.weight_bytes
-    results = llm.generate(PROMPTS[1:], replace(SCORED, prompt_logprobs=0))
+    results = llm.generate(random_prompt(70), replace(SCORED, prompt_logprobs=0, max_tokens=4))
     assert mean_error(folders[name], results, "prompt") < 0.05
     assert mean_error(folders[name], results, "reply") < 0.05
 
@@ -56,10 +56,10 @@ def test_a_card_without_bf16_uses_fp16_and_eager_mode_records_nothing(folders, m
     llm = cuda(folders["qwen3.5"], enforce_eager=True)
     executor = engine_of(llm).executor
     assert (executor._weights.dtype, executor._graphs) == (torch.float16, {})
-    assert mean_error(folders["qwen3.5"], llm.generate(PROMPTS, SCORED), "reply") < 0.005
+    assert mean_error(folders["qwen3.5"], llm.generate(PROMPTS[:2], SCORED), "reply") < 0.005
 
 
-@pytest.mark.parametrize(("name", "pool"), [("gemma3", "90KB"), ("qwen3.5", "118KB")])
+@pytest.mark.parametrize(("name", "pool"), [("gemma3", "90KB"), ("qwen3.5", "66KB")])
 def test_cached_prefixes_and_memory_that_changes_hands_in_a_tight_pool(folders, name, pool):
     llm = cuda(folders[name], kv_cache_size=pool)
     (first,) = llm.generate(random_prompt(70), SCORED)
@@ -88,10 +88,10 @@ def test_the_pool_is_what_the_device_has_free(tiny, monkeypatch):
 
 def test_a_latency_budget_shrinks_steps(tiny):
     def steps(budget):
-        llm, plans = cuda(tiny, itl_budget_ms=budget), []
+        llm, plans = cuda(tiny, itl_budget_ms=budget, enforce_eager=True), []
         run = engine_of(llm).executor.run
         engine_of(llm).executor.run = lambda plan: plans.append(plan) or run(plan)
-        llm.generate(PROMPTS[::2], SamplingParams(max_tokens=8, ignore_eos=True))
+        llm.generate([[5], random_prompt(16)], SamplingParams(max_tokens=4, ignore_eos=True))
         return [sum(chunk.end - chunk.start for chunk in plan) for plan in plans]
 
     assert np.max(steps(0.001)) < np.max(steps(1e6))

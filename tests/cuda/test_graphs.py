@@ -1,4 +1,4 @@
-"""Capture and replay, which only a GPU can do."""
+"""Capture, replay and timing, which only a GPU can do."""
 
 from dataclasses import replace
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.support.checkpoints import FAMILIES, write_checkpoint
+from tests.support.commands import as_json, printed
 from tests.support.engines import engine_of, random_prompt
 from tests.support.gpu import SCORED, count_replays, cuda, mean_error
 
@@ -40,3 +41,12 @@ def test_serving_takes_no_more_memory_than_the_trial_did(tiny):
     llm.generate([random_prompt(300, seed) for seed in range(20)], SCORED)
     assert engine_of(llm).executor._graphs
     assert torch.cuda.memory_reserved() - before < 64 * 2**20
+
+
+def test_calibration_records_the_device_for_the_plan(tiny, tmp_path):
+    profile = tmp_path / "profile.json"
+    printed("calibrate", tiny, "--device", "cuda", "--seconds", 10, "-o", profile)
+    budgets = ["--ttft-budget-ms", 60_000, "--itl-budget-ms", 10_000]
+    lengths = ["--prompt-tokens", 4, "--reply-tokens", 4]
+    plan = as_json("plan", tiny, "--profile", profile, *budgets, *lengths)
+    assert "--device cuda" in plan["serve_command"]

@@ -1,13 +1,17 @@
 """What `--device cuda` says when it cannot run, and the planner on top of it."""
 
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from headway.core.errors import OptionError
-from tests.support.commands import as_json, printed
+from tests.planning.test_plan import LOAD, PROFILE
+from tests.support.checkpoints import edit_json
+from tests.support.commands import as_json
 from tests.support.gpu import cuda
 
 
@@ -37,13 +41,7 @@ def test_what_it_lacks_is_refused_by_name(tiny, option, flag):
         cuda(tiny, **option)
 
 
-@pytest.mark.triton
-@pytest.mark.slow
-def test_a_plan_from_a_profile_keeps_to_the_device(tiny, tmp_path):
-    small = ["--max-num-seqs", 2, "--max-model-len", 16, "--max-num-batched-tokens", 16]
-    profile = tmp_path / "profile.json"
-    printed("calibrate", tiny, "--device", "cuda", *small, "--seconds", 15, "-o", profile)
-    budgets = ["--ttft-budget-ms", 60_000, "--itl-budget-ms", 10_000]
-    lengths = ["--prompt-tokens", 4, "--reply-tokens", 4]
-    plan = as_json("plan", tiny, "--profile", profile, *budgets, *lengths)
+def test_a_plan_from_a_profile_keeps_to_the_device(tmp_path):
+    edit_json(profile := Path(shutil.copy(PROFILE, tmp_path)), device="cuda")
+    plan = as_json("plan", "made-up", "--profile", profile, *LOAD, "--itl-budget-ms", 40)
     assert "--device cuda" in plan["serve_command"]

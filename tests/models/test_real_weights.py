@@ -30,16 +30,17 @@ def oracle(name):
 
 
 @pytest.mark.parametrize(
-    ("options", "most"),
+    ("name", "options", "most"),
     [
-        ({}, 0.0005),
-        ({"quantization": "int8"}, 0.005),
-        ({"kv_cache_dtype": "int8"}, 0.001),
-        ({"quantization": "int4"}, 0.25),
+        (SMOL, {}, 0.0005),
+        (SMOL, {"quantization": "int8"}, 0.005),
+        (SMOL, {"kv_cache_dtype": "int8"}, 0.001),
+        (SMOL, {"quantization": "int4"}, 0.25),
+        pytest.param(SMOL_360M, {}, 0.0005, marks=pytest.mark.slow),
+        pytest.param(SMOL_360M, {"quantization": "int8"}, 0.005, marks=pytest.mark.slow),
     ],
     ids=str,
 )
-@pytest.mark.parametrize("name", [SMOL, pytest.param(SMOL_360M, marks=pytest.mark.slow)])
 def test_mean_kl_on_prose_and_code(name, options, most):
     texts, expected = oracle(name)
     assert sum(map(len, texts)) >= 2000

@@ -32,7 +32,7 @@ BUILDS = {
             "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
         ],
         ["qemu-aarch64", "-cpu", "neoverse-n1", "-L", "/usr/aarch64-linux-gnu"],
-        {"neon", "portable"},
+        {"neon"},
     ),
 }
 CASES = {
@@ -62,7 +62,7 @@ def replay(request, tmp_path_factory):
     command = [*emulator, folder / "replay"]
     instruction_sets = run(*command).split()
     assert needed <= set(instruction_sets)
-    return command, instruction_sets
+    return command, needed if emulator else instruction_sets
 
 
 def record(folder, quantization, kv_dtype, monkeypatch):

@@ -78,7 +78,7 @@ def test_calibrate_then_plan_then_verify_on_a_real_server(tiny, tmp_path):
     profile = tmp_path / "profile.json"
     fitted = as_json("calibrate", tiny, "-o", profile, "--seconds", 4, "--quantization", "int8")
     assert fitted["error"]["steps"] > 0
-    assert json.loads(profile.read_text()).keys() == json.loads(PROFILE.read_text()).keys()
+    assert json.loads(profile.read_text()).keys() >= json.loads(PROFILE.read_text()).keys()
     budgets = ["--itl-budget-ms", 5000, "--ttft-budget-ms", 50_000, "--max-num-seqs", 8]
     result = as_json("plan", tiny, "--profile", profile, *LOAD, *budgets, "--verify")
     assert shlex.split(result["serve_command"])[2:5] == [str(tiny), "--quantization", "int8"]

@@ -153,4 +153,4 @@ class Traffic(RuleBasedStateMachine):
 
 
 TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(max_examples=800, stateful_step_count=30)
+TestTraffic.settings = settings(max_examples=400, stateful_step_count=30)

@@ -1,8 +1,11 @@
 """Engines on the cuda executor, and their distance from the reference."""
 
+from unittest.mock import patch
+
 import numpy as np
 
 from headway import SamplingParams
+from headway.engine import warmup
 from tests.support.engines import engine_of, native, prompt_logprobs, reference
 
 SCORED = SamplingParams(max_tokens=10, ignore_eos=True, logprobs=0, seed=3)
@@ -11,7 +14,9 @@ SCORED = SamplingParams(max_tokens=10, ignore_eos=True, logprobs=0, seed=3)
 def cuda(folder, **options):
     # The interpreter is so slow that the default budget would cut prompts to crumbs.
     small = {"max_num_seqs": 4, "max_num_batched_tokens": 77, "itl_budget_ms": 1e6}
-    return native(folder, device="cuda", **small | options)
+    # Timing long contexts at start-up would take it longer than most tests.
+    with patch.object(warmup, "_SHAPES", warmup._SHAPES[2:4]):
+        return native(folder, device="cuda", **small | options)
 
 
 def count_replays(llm):
