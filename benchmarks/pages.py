@@ -14,6 +14,7 @@ import psutil
 from playwright.sync_api import Page, sync_playwright
 
 from benchmarks import servers
+from benchmarks.fleet import SMALL
 from benchmarks.footprint import INT8, rate
 from benchmarks.report import publish, table
 from headway.planning.load_test import Endpoint, load_test
@@ -82,11 +83,12 @@ def dashboard(page: Page, server: servers.Server, args: argparse.Namespace) -> R
 
 
 def photograph_under_load(page: Page, folder: Path) -> None:
-    shape = WorkloadOptions(
-        rate=2.6, requests=400, burstiness=1.6, tenants=4, cancel_fraction=0.12, shared_prefix=48
-    )
-    limits = ["--kv-cache-size", "128MiB", "--max-num-seqs", 12, "--ttft-budget-ms", 4000]
-    with servers.headway(servers.MODEL, *INT8, *limits) as server:
+    with servers.headway(SMALL, *INT8) as server, ThreadPoolExecutor() as pool:
+        near_capacity = pool.submit(rate, server, "decode32").result() / 280
+    habits = {"burstiness": 1.6, "tenants": 4, "cancel_fraction": 0.12, "shared_prefix": 48}
+    shape = WorkloadOptions(rate=near_capacity, requests=round(150 * near_capacity), **habits)
+    limits = ["--kv-cache-size", "72MiB", "--max-num-seqs", 12, "--ttft-budget-ms", 4000]
+    with servers.headway(SMALL, *INT8, *limits) as server:
         load = Endpoint(server.url), make_workload(shape), lambda: None, 130
         (sending := threading.Thread(target=load_test, args=load)).start()
         page.goto(server.url)
@@ -102,7 +104,7 @@ def main() -> None:
     parts = {part.__name__: part for part in (lab, dashboard)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="*", choices=parts, default=list(parts))
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--screenshots", type=Path, help="a folder to write them to")
     parser.add_argument("--page", type=Path)
     args = parser.parse_args()

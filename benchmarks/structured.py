@@ -4,7 +4,9 @@ import argparse
 import asyncio
 import json
 import statistics
+import sys
 import time
+from collections import Counter
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -48,22 +50,27 @@ def seconds(server: servers.Server, bodies: list[Json], salt: str) -> float:
     return time.perf_counter() - started
 
 
+def judge(schema: Schema, reply: Json) -> str:
+    (choice,), kind = reply["choices"], jsonschema.Draft202012Validator
+    text, verdict = choice["message"]["content"], choice["finish_reason"]
+    if verdict == "stop":
+        fits = kind(schema, format_checker=kind.FORMAT_CHECKER).is_valid(json.loads(text))
+        verdict = "valid" if fits else "invalid"
+    if verdict != "valid":
+        print(verdict, text[:80], "…", text[-80:], file=sys.stderr)
+    return verdict
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--page", type=Path)
     args = parser.parse_args()
     cases = list(islice(cycle(QUESTIONS.items()), REPLIES))
     with servers.headway(servers.MODEL, *INT8) as server:
         sampled = {"temperature": 1, "max_tokens": MOST_TOKENS}
         replies = send(server, [ask(*case, seed, **sampled) for seed, case in enumerate(cases)])
-        finished = valid = 0
-        for (_, schema), reply in zip(cases, replies, strict=True):
-            if reply["choices"][0]["finish_reason"] == "stop":
-                checker = jsonschema.FormatChecker()
-                validator = jsonschema.Draft202012Validator(schema, format_checker=checker)
-                finished += 1
-                valid += validator.is_valid(json.loads(reply["choices"][0]["message"]["content"]))
+        verdicts = Counter(judge(s, reply) for (_, s), reply in zip(cases, replies, strict=True))
 
         # Seeded replies repeat, so each free request can be held to its constrained twin's length.
         free, mixed = [], []
@@ -79,9 +86,10 @@ def main() -> None:
             for n in range(args.rounds)
         ]
     spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    finished = verdicts["valid"] + verdicts["invalid"]
     rows = [
         (f"replies that finished within {MOST_TOKENS} tokens", f"{finished} of {REPLIES}"),
-        ("of those, replies that fit their schema", valid),
+        ("of those, replies that fit their schema", verdicts["valid"]),
         ("throughput with a quarter constrained ÷ with none", spread),
     ]
     publish(args.page, "structured", table(["", "measured"], rows))
