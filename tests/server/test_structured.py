@@ -63,6 +63,21 @@ def test_a_schema_cannot_unbound_the_whitespace(server):
     ]
 
 
+@pytest.mark.parametrize(
+    ("structure", "expected"),
+    [
+        ({"json": {"type": "integer"}}, "7" * 24),
+        ({"json": {"type": "string", "pattern": "^[0-9]{1,40}$"}}, f'"{"7" * 40}"'),
+        ({"json": {"type": "string", "pattern": "^[0-9]{40}$"}}, f'"{"7" * 40}"'),
+        ({"regex": "[0-9]{1,40}"}, "7" * 40),
+    ],
+)
+def test_only_a_json_number_is_made_to_end(server, structure, expected):
+    (seven,) = server.model.tokenizer.encode("7", False)
+    answer = server.chat(structured_outputs=structure, logit_bias={seven: 100}, max_tokens=60)
+    assert texts(answer) == [expected]
+
+
 def test_thinking_is_free_and_the_answer_is_not(serve, marked):
     server = serve(marked, chat_template=template("plain", ALWAYS_THINKS))
     eager = {server.model.tokenizer.added_ids["</think>"]: 3}

@@ -23,6 +23,7 @@ class Grammar(NamedTuple):
     source: str
     param: str
     """The request's field to blame if it does not compile."""
+    holds_json: bool
 
 
 def quoted(text: str) -> str:
@@ -93,4 +94,4 @@ class GrammarWriter:
         main = {"lark_grammar": "\n".join([f"start: {start}", *self._rules])}
         source = json.dumps({"grammars": [main, *self._definitions]}, ensure_ascii=False)
         _check_size(source, param)
-        return Grammar(source, param)
+        return Grammar(source, param, any("json_schema" in each for each in self._definitions))

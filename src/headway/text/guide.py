@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from typing import Any, TypeVar
 
+import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from headway.core.errors import HeadwayError, InvalidRequest
@@ -14,6 +15,8 @@ from headway.text.grammar import Grammar
 from headway.text.tokenizer import Tokenizer
 
 MAX_MASK_SECONDS = 0.25
+# More than a 64-bit number can use. A small model that has written this many seldom stops.
+MOST_DIGITS = 24
 
 # The compiler recurses through references, and a long chain of them overflows a usual stack,
 # which would end the process.
@@ -35,14 +38,26 @@ def _on_a_deep_stack(work: Callable[[], T]) -> T:
         return result.result()
 
 
+def _ending_number(mask: bytes, tokenizer: Tokenizer) -> bytes:
+    """Forbids another digit, unless it would be in a string or nothing else may follow."""
+    allowed = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
+    for token in np.flatnonzero(allowed):
+        first = tokenizer.token_bytes(int(token))[:1]
+        if first == b'"':
+            return mask
+        allowed[token] = not first.isdigit()
+    return np.packbits(allowed, bitorder="little").tobytes() if allowed.any() else mask
+
+
 class MatcherGuide:
     """Copies share one matcher until they first advance."""
 
-    def __init__(self, matcher: LLMatcher, grammar: Grammar) -> None:
+    def __init__(self, matcher: LLMatcher, grammar: Grammar, tokenizer: Tokenizer) -> None:
         self.grammar = grammar
         self.error: HeadwayError | None = None
         self.mask: bytes | None = None
         self._matcher, self._shared = matcher, True
+        self._tokenizer, self._digits = tokenizer, 0
         self._find_mask()
 
     def advance(self, token: int) -> Future[None]:
@@ -53,6 +68,8 @@ class MatcherGuide:
         if self._shared:
             self._matcher, self._shared = self._matcher.deep_copy(), False
         self._matcher.consume_tokens(list(tokens))
+        for text in map(self._tokenizer.token_bytes, tokens):
+            self._digits = self._digits + len(text) if text.isdigit() else 0
         self._find_mask()
 
     def _find_mask(self) -> None:
@@ -66,6 +83,8 @@ class MatcherGuide:
         if problem:
             param = self.grammar.param
             self.error = InvalidRequest(f"{param} cannot be enforced: {problem}", param)
+        elif self._digits >= MOST_DIGITS and self.grammar.holds_json:
+            mask = _ending_number(mask, self._tokenizer)
         self.mask = bytes(len(mask)) if problem else mask
 
 
@@ -91,7 +110,7 @@ class Guides:
         def start() -> MatcherGuide:
             limits = LLParserLimits(verbose_errors=False)
             matcher = LLMatcher(vocabulary, grammar.source, log_level=0, limits=limits)
-            return MatcherGuide(matcher, grammar)
+            return MatcherGuide(matcher, grammar, self._tokenizer)
 
         guide = _on_a_deep_stack(start)
         if guide.error:
