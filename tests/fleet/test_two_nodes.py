@@ -94,6 +94,10 @@ def test_every_port_is_on_loopback_and_ray_has_a_private_home(fleet):
     )
 
 
+def test_replicas_have_the_priority_of_a_lone_server(fleet):
+    assert {psutil.Process(row["pid"]).nice() for row in fleet.replicas("smol")} == {os.nice(0)}
+
+
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_disconnect_frees_the_slot(fleet, stream):
     def aborted():

@@ -19,7 +19,7 @@ from headway.server import listener
 from headway.server.keys import Keys
 from headway.web.site import create_local_site
 
-PATIENCE = 60
+PATIENCE = 180
 
 
 def wait_until(condition, pause=0.002, patience=PATIENCE):

@@ -38,6 +38,8 @@ def quiet_environment(home: Path, loopback: bool) -> dict[str, str]:
         "RAY_USAGE_STATS_REPORT_URL": "",
         # Or a call from one of Serve's threads, after Ray has stopped, would start another.
         "RAY_ENABLE_AUTO_CONNECT": "0",
+        # By default a worker yields the CPU to every other program.
+        "RAY_worker_niceness": "0",
         # Despite the name it applies on Linux, where 0 keeps every port on loopback.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if loopback else "1",
     }
