@@ -9,7 +9,7 @@ find_package(Threads REQUIRED)
 
 set(instruction_sets portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  list(APPEND instruction_sets avx2 avx2_vnni avx512 avx512_bf16)
+  list(APPEND instruction_sets avx2 avx2_vnni avx512 avx512_vnni avx512_bf16)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   list(APPEND instruction_sets neon)
 endif()

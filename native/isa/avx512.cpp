@@ -1,6 +1,6 @@
 #include "isa/target.h"
 
-HEADWAY_BEGIN_TARGET("avx512f,avx512bw,avx512vl,avx512dq,avx512vnni,avx2,fma,f16c")
+HEADWAY_BEGIN_TARGET("avx512f,avx512bw,avx512vl,avx512dq,avx2,fma,f16c")
 #include "simd/avx512.h"
 
 #include "kernels/table.h"

@@ -1,5 +1,6 @@
 #include "isa/target.h"
 
+#define HEADWAY_VNNI
 #define HEADWAY_PAIR_DOT
 HEADWAY_BEGIN_TARGET("avx512f,avx512bw,avx512vl,avx512dq,avx512vnni,avx2,fma,f16c")
 #include "simd/avx512.h"

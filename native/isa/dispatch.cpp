@@ -8,7 +8,7 @@
 
 namespace headway {
 
-extern const Kernels kAvx512Bf16, kAvx512, kAvx2Vnni, kAvx2, kNeon, kPortable;
+extern const Kernels kAvx512Bf16, kAvx512Vnni, kAvx512, kAvx2Vnni, kAvx2, kNeon, kPortable;
 
 namespace {
 
@@ -25,15 +25,17 @@ std::vector<InstructionSet> runnable() {
   __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
   const bool vex_vnni = features >> 4 & 1, bf16 = features >> 5 & 1;
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
-  if (avx512 && bf16) sets.push_back({"avx512_bf16", &kAvx512Bf16});
-  if (avx512) sets.push_back({"avx512", &kAvx512});
+  const bool evex_vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  if (evex_vnni && bf16) sets.push_back({"avx512_bf16", &kAvx512Bf16});
+  if (evex_vnni) sets.push_back({"avx512_vnni", &kAvx512Vnni});
 #ifdef HEADWAY_EVEX_VNNI
-  if (avx512 || vex_vnni) sets.push_back({"avx2_vnni", &kAvx2Vnni});
+  if (evex_vnni || vex_vnni) sets.push_back({"avx2_vnni", &kAvx2Vnni});
 #else
   if (avx2 && vex_vnni) sets.push_back({"avx2_vnni", &kAvx2Vnni});
 #endif
+  if (avx512) sets.push_back({"avx512", &kAvx512});
   if (avx2) sets.push_back({"avx2", &kAvx2});
 #elif defined(__aarch64__) && defined(__linux__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back({"neon", &kNeon});

@@ -25,6 +25,18 @@ size_t prepared_bytes(const Matrix& matrix, int rows) {
   });
 }
 
+// What must fit in a byte. Rotated inputs are close to normal, so making room for the sums of pairs
+// costs them a third of a bit, where halving every input would cost a whole one.
+inline float input_reach(const float* values, int count) {
+  if constexpr (!kPairsSaturate) return largest_magnitude(values, count);
+  Floats largest{};
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats x = load(values + i);
+    largest = max(max(abs(x), abs(x + swap_lanes<1>(x, EachLane{}))), largest);
+  }
+  return max_of(largest);
+}
+
 template <class Dot>
 void prepare_as(const Matrix& matrix, const float* in, int row, int rows, std::byte* prepared) {
   auto* out = reinterpret_cast<InputBlock<Dot>*>(prepared) + row;
@@ -35,7 +47,7 @@ void prepare_as(const Matrix& matrix, const float* in, int row, int rows, std::b
       rotate(in + first, count, rotated);
       for (int at = 0, group = 0; at < count; at += matrix.group, ++group) {
         const int size = std::min(matrix.group, count - at);
-        const float scale = largest_magnitude(rotated + at, size) / 127;
+        const float scale = input_reach(rotated + at, size) / 127;
         const auto sum =
             static_cast<uint32_t>(quantise(rotated + at, size, scale, 0, out->values + at));
         // Rotation spreads a NaN to all its neighbours; this carries it on into the result.

@@ -8,6 +8,7 @@ namespace {
 constexpr int kLanes = 8;
 constexpr int kTileVectors = 2;
 constexpr int kFloatTileRows = 6;
+constexpr int kWeightOffset = 128;
 
 using Floats = float __attribute__((vector_size(32)));
 using Ints = int32_t __attribute__((vector_size(32)));
@@ -30,7 +31,7 @@ inline void store_low_bytes(void* target, Ints values) {
 
 #ifdef HEADWAY_VNNI
 constexpr int kByteTileRows = 6;
-constexpr int kWeightOffset = 128;
+constexpr bool kPairsSaturate = false;
 
 inline Ints dot_bytes(Ints sum, Ints weights, Ints inputs) {
 #ifdef HEADWAY_EVEX_VNNI
@@ -42,15 +43,9 @@ inline Ints dot_bytes(Ints sum, Ints weights, Ints inputs) {
   return sum;
 }
 #else
-constexpr int kByteTileRows = 4;
-constexpr int kWeightOffset = 0;
+constexpr int kByteTileRows = 5;
 
-// Moving the inputs' signs to the weights keeps each pair of products from saturating 16 bits.
-inline Ints dot_bytes(Ints sum, Ints weights, Ints inputs) {
-  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(inputs)),
-                                             _mm256_sign_epi8(__m256i(weights), __m256i(inputs)));
-  return sum + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-}
+#include "simd/byte_pairs.h"
 #endif
 
 }  // namespace

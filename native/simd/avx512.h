@@ -1,5 +1,5 @@
-// The vector layer on AVX-512 with VNNI, and with BF16 if HEADWAY_PAIR_DOT is defined.
-// simd/portable.h says what each name means.
+// The vector layer on AVX-512: with VNNI if HEADWAY_VNNI is defined, and with BF16 if
+// HEADWAY_PAIR_DOT is. simd/portable.h says what each name means.
 #pragma once
 
 namespace headway {
@@ -28,11 +28,17 @@ inline Ints look_up_bytes(Ints table, Ints indices) {
   return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
 }
 
+#ifdef HEADWAY_VNNI
+constexpr bool kPairsSaturate = false;
+
 // In assembly because GCC copies the accumulator around each use of the intrinsic.
 inline Ints dot_bytes(Ints sum, Ints weights, Ints inputs) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
   return sum;
 }
+#else
+#include "simd/byte_pairs.h"
+#endif
 
 #ifdef HEADWAY_PAIR_DOT
 inline Floats dot_pairs(Floats sum, Ints weights, Ints inputs) {

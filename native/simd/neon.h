@@ -9,6 +9,7 @@ constexpr int kTileVectors = 4;
 constexpr int kFloatTileRows = 5;
 constexpr int kByteTileRows = 5;
 constexpr int kWeightOffset = 0;
+constexpr bool kPairsSaturate = false;
 
 using Floats = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));

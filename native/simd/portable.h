@@ -14,6 +14,9 @@ constexpr int kByteTileRows = 2;
 // Added to each stored int8 weight, where the dot product wants one side unsigned.
 constexpr int kWeightOffset = 0;
 
+// Whether the dot product is wrong once two neighbouring inputs add up to more than 128.
+constexpr bool kPairsSaturate = false;
+
 using Floats = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
 

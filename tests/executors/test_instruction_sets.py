@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from headway import SamplingParams
 from headway.backends.cpu import _native
@@ -45,6 +46,20 @@ def test_agrees_with_the_reference(case, monkeypatch, instruction_set):
     for formats, tolerance in FORMATS:
         actual = scores(native(folder, max_num_batched_tokens=101, **formats))
         assert np.abs(actual - expected).mean() < tolerance, formats
+
+
+@pytest.mark.parametrize("instruction_set", _native.instruction_sets())
+def test_the_largest_int8_products_do_not_saturate(tmp_path, monkeypatch, instruction_set):
+    """Rotation turns one lone channel into 64 equal ones, so every byte is at its extreme."""
+    folder = write_checkpoint(tmp_path, hidden_size=66, tie_word_embeddings=False)
+    weights = load_file(folder / "model.safetensors")
+    weights["model.norm.weight"][1:] = 0
+    weights["lm_head.weight"][:, 1:] = 0
+    weights["lm_head.weight"] *= 8
+    save_file(weights, folder / "model.safetensors")
+    monkeypatch.setenv("HEADWAY_ISA", instruction_set)
+    errors = scores(native(folder, quantization="int8")) - scores(reference(folder))
+    assert np.abs(errors).mean() < 0.05  # Saturation would halve every logit.
 
 
 def test_an_instruction_set_that_the_cpu_lacks_is_refused(tiny, monkeypatch):
