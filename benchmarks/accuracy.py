@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.fidelity import Logits, headway_logits, mean_kl, oracle_logits, passages
 from benchmarks.hardware import ROOT
 from benchmarks.report import publish, table
-from benchmarks.servers import MODEL
+from benchmarks.servers import MODEL, SMALL
 from headway.assembly.load import load_model
 from headway.assembly.options import Options
 
@@ -40,7 +40,7 @@ def llama_cpp_logits(folder: Path, gguf: Path, texts: list[list[int]]) -> list[L
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=[MODEL.replace("360M", "135M"), MODEL])
+    parser.add_argument("--models", nargs="+", default=[SMALL, MODEL])
     parser.add_argument("--llama-cpp", type=Path, help="holds the last model's GGUF files")
     parser.add_argument("--page", type=Path)
     args = parser.parse_args()

@@ -20,7 +20,6 @@ from headway.routing.router import Routing
 from headway.web.lab.models import SHAPES
 
 HEADWAY = [sys.executable, "-m", "headway"]
-SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @contextmanager
@@ -57,7 +56,7 @@ def routing() -> str:
     load = ["--turns", 6, "--conversations", 16, "--concurrency", 8, "--requests", 160]
     load += ["--prompt-tokens", "32-128", "--reply-tokens", "16-48"]
     for policy in get_args(Routing):
-        with fleet(SMALL, policy, replicas=4, resources={"cores": 0.5}) as server:
+        with fleet(servers.SMALL, policy, replicas=4, resources={"cores": 0.5}) as server:
             rows.append(["4, measured", policy, *report("bench", server.url, *load)])
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(SHAPES["Llama 3.1 8B"]))

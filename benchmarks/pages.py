@@ -14,7 +14,6 @@ import psutil
 from playwright.sync_api import Page, sync_playwright
 
 from benchmarks import servers
-from benchmarks.fleet import SMALL
 from benchmarks.footprint import INT8, rate
 from benchmarks.report import publish, table
 from headway.planning.load_test import Endpoint, load_test
@@ -83,12 +82,12 @@ def dashboard(page: Page, server: servers.Server, args: argparse.Namespace) -> R
 
 
 def photograph_under_load(page: Page, folder: Path) -> None:
-    with servers.headway(SMALL, *INT8) as server, ThreadPoolExecutor() as pool:
+    with servers.headway(servers.SMALL, *INT8) as server, ThreadPoolExecutor() as pool:
         near_capacity = pool.submit(rate, server, "decode32").result() / 280
     habits = {"burstiness": 1.6, "tenants": 4, "cancel_fraction": 0.12, "shared_prefix": 48}
     shape = WorkloadOptions(rate=near_capacity, requests=round(150 * near_capacity), **habits)
     limits = ["--kv-cache-size", "72MiB", "--max-num-seqs", 12, "--ttft-budget-ms", 4000]
-    with servers.headway(SMALL, *INT8, *limits) as server:
+    with servers.headway(servers.SMALL, *INT8, *limits) as server:
         load = Endpoint(server.url), make_workload(shape), lambda: None, 130
         (sending := threading.Thread(target=load_test, args=load)).start()
         page.goto(server.url)

@@ -20,6 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks.workloads import TEMPERATURE, TOP_K, TOP_P, Generate, Job
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUIET = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "DO_NOT_TRACK": "1",

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.report import figure, publish, table
-from benchmarks.servers import MODEL
+from benchmarks.servers import SMALL
 from headway.assembly.options import Options
 from headway.planning.bench import measure_capacity
 from headway.planning.calibrate import calibrate
@@ -71,7 +71,7 @@ def cell(pairs: Pairs) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=MODEL.replace("360M", "135M"))
+    parser.add_argument("--model", default=SMALL)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=int, default=20, help="of each run and calibration")
     parser.add_argument("--page", type=Path)
