@@ -121,8 +121,10 @@ def fit_steps(steps: list[Record]) -> dict[str, Any]:
     median, p90 = np.percentile(np.abs(1 / ratios[held_out] - 1), [50, 90])
     stretches = [part.mean() for part in np.array_split(ratios, 10)]
     # Stretches from all through the run, each long enough to keep how one step resembles the next.
+    # Shuffled, or a short simulation would replay only the speed of the calibration's start.
     runs = np.array_split(ratios, -(-len(ratios) // 25))
-    noise = np.concatenate(runs[:: -(-len(ratios) // _NOISE_STEPS)])
+    random.Random(0).shuffle(runs)
+    noise = np.concatenate(runs)[:_NOISE_STEPS]
     return {
         "knee": knee,
         "step_seconds": StepSeconds(**dict(zip(TERMS, weights.tolist(), strict=True))),
