@@ -96,34 +96,48 @@ void score(const Segment& segment, Visible tokens, const Operand* query, int dim
   }
 }
 
-// Turns one query's `visible` scores into weights, with zeros for the rest of `tokens`.
-template <bool Scaled>
-HEADWAY_INLINE void soften(const Segment& segment, float* scores, Visible visible, Visible tokens,
-                           Operand* weights, float* top_and_total) {
+// Turns R queries' `visible` scores into weights, with zeros for the rest of `tokens`. The queries
+// go side by side, so that none waits for its own maximum.
+template <int R, bool Scaled>
+HEADWAY_INLINE void soften(const Segment& segment, const Visible* visible, Visible tokens, int dim,
+                           const AttentionScratch& work) {
+  float* const scores = work.scores;
+  Operand* const weights = work.weights;
   const auto scale = [&](int token, int kind) {
-    return segment.scales[token / kTileTokens] + kind * kTileTokens + token % kTileTokens;
+    return load(segment.scales[token / kTileTokens] + kind * kTileTokens + token % kTileTokens);
   };
-  const int first = tokens.first, end = std::max(first, round_up(visible.end, kLanes));
+  const auto for_each_vector = [&](const auto& visit) __attribute__((always_inline)) {
+    for (int i = tokens.first; i < tokens.end; i += kLanes) {
+      HEADWAY_UNROLL
+      for (int r = 0; r < R; ++r) visit(r, i, r * kSegmentTokens + i);
+    }
+  };
   if constexpr (Scaled) {
-    for (int i = first; i < end; i += kLanes)
-      store(scores + i, load(scores + i) * load(scale(i, 0)));
+    for_each_vector(
+        [&](int, int i, int at) { store(scores + at, load(scores + at) * scale(i, 0)); });
   }
-  if (visible.end) {
-    std::fill(scores + first, scores + visible.first, -kInfinity);
-    std::fill(scores + visible.end, scores + end, -kInfinity);
+  Floats tops[R], totals[R] = {};
+  HEADWAY_UNROLL
+  for (int r = 0; r < R; ++r) {
+    float* row = scores + r * kSegmentTokens;
+    for (int i = tokens.first; i < visible[r].first; ++i) row[i] = -kInfinity;
+    for (int i = visible[r].end; i < tokens.end; ++i) row[i] = -kInfinity;
+    tops[r] = splat(-kInfinity);
   }
-  Floats tops = splat(-kInfinity), totals{};
-  for (int i = first; i < end; i += kLanes) tops = max(load(scores + i), tops);
-  const float top = max_of(tops);
-  for (int i = first; i < end; i += kLanes) {
-    Floats weight = rough_exp2(load(scores + i) - top);
-    totals += weight;
-    if constexpr (Scaled) weight *= load(scale(i, 1));
-    Bf16Dot::store_inputs(weights + i, weight);
+  for_each_vector([&](int r, int, int at) { tops[r] = max(load(scores + at), tops[r]); });
+  HEADWAY_UNROLL
+  for (int r = 0; r < R; ++r) {
+    const float top = work.fresh[r * partial_floats(dim) + dim] = max_of(tops[r]);
+    tops[r] = splat(visible[r].end ? top : 0.0f);
   }
-  for (int i = end; i < tokens.end; i += kLanes) Bf16Dot::store_inputs(weights + i, Floats{});
-  top_and_total[0] = top;
-  top_and_total[1] = sum_of(totals);
+  for_each_vector([&](int r, int i, int at) {
+    Floats weight = rough_exp2(load(scores + at) - tops[r]);
+    totals[r] += weight;
+    if constexpr (Scaled) weight *= scale(i, 1);
+    Bf16Dot::store_inputs(weights + at, weight);
+  });
+  HEADWAY_UNROLL
+  for (int r = 0; r < R; ++r) work.fresh[r * partial_floats(dim) + dim + 1] = sum_of(totals[r]);
 }
 
 // Sums V vectors of value dimensions for R queries, fetching the keys of `next` meanwhile.
@@ -211,15 +225,10 @@ __attribute__((noinline)) void attend_tile(const Segment& segment, const Segment
     tokens.end = std::max(tokens.end, round_up(visible[r].end, kTileTokens));
   }
   score<R, Fetch>(segment, tokens, query, dim, work.scores);
-  for (int r = 0; r < R; ++r) {
-    float* scores = work.scores + r * kSegmentTokens;
-    Operand* weights = work.weights + r * kSegmentTokens;
-    float* totals = work.fresh + r * partial_floats(dim) + dim;
-    if (segment.scales[0]) {
-      soften<true>(segment, scores, visible[r], tokens, weights, totals);
-    } else {
-      soften<false>(segment, scores, visible[r], tokens, weights, totals);
-    }
+  if (segment.scales[0]) {
+    soften<R, true>(segment, visible, tokens, dim, work);
+  } else {
+    soften<R, false>(segment, visible, tokens, dim, work);
   }
   int at = 0;
   for (; at + kPanel <= dim; at += kPanel) {
