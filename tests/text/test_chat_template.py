@@ -34,6 +34,12 @@ def test_a_template_file_renders_as_in_transformers(tiny, tmp_path, encoding, ne
     assert ours.render(MESSAGES, variables={"mood": "calm"}) == expected
 
 
+def test_an_empty_template_file_is_refused_at_start(tiny, tmp_path):
+    (tmp_path / "t.jinja").write_text("\n")
+    with pytest.raises(HeadwayError, match=r"t\.jinja is empty"):
+        template(tiny, str(tmp_path / "t.jinja"))
+
+
 def test_a_templates_own_refusal_reaches_the_client(tiny):
     with pytest.raises(InvalidRequest, match="roles must alternate"):
         template(tiny, "{{ raise_exception('roles must alternate') }}").render(MESSAGES)

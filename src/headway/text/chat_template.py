@@ -43,7 +43,10 @@ def _to_json(value: object, **options: Any) -> str:
 def _find_source(folder: Path, tokenizer: Tokenizer, override: str | None) -> str | None:
     if override is not None:
         inline = "{{" in override or "{%" in override
-        return override if inline else read_text(Path(override), OptionError)
+        text = override if inline else read_text(Path(override), OptionError)
+        if not text.strip():
+            raise OptionError(f"the chat template {override} is empty")
+        return text
     if (file := folder / "chat_template.jinja").exists():
         return read_text(file, ModelError)
     source = tokenizer.settings.get("chat_template")
