@@ -96,16 +96,18 @@ def make_loads(profile: Profile, seconds: float) -> dict[str, Workload]:
 def run_round(
     model: str, loads: dict[str, Workload], calibrated: Callable[[], Profile]
 ) -> Iterator[tuple[str, Run]]:
-    with tempfile.NamedTemporaryFile("r") as trace:
-        with launch(model, replace(OPTIONS, trace=Path(trace.name))) as endpoint:
-            load_test(endpoint, loads[SATURATED], seconds=3)
-            for index, (name, workload) in enumerate(loads.items()):
-                if index % 3 == 0:
-                    profile = calibrated()
-                trace.read()
-                measured = load_test(endpoint, workload).report(BUDGETS)
-                steps = [each for each in map(json.loads, trace) if each["type"] == "step"]
-                yield name, Run(workload, profile, measured, steps)
+    with (
+        tempfile.NamedTemporaryFile("r") as trace,
+        launch(model, replace(OPTIONS, trace=Path(trace.name))) as endpoint,
+    ):
+        load_test(endpoint, loads[SATURATED], seconds=3)
+        for index, (name, workload) in enumerate(loads.items()):
+            if index % 3 == 0:
+                profile = calibrated()
+            trace.read()
+            measured = load_test(endpoint, workload).report(BUDGETS)
+            steps = [each for each in map(json.loads, trace) if each["type"] == "step"]
+            yield name, Run(workload, profile, measured, steps)
 
 
 def capacities(model: str, profile: Profile) -> tuple[float, float]:
