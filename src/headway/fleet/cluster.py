@@ -24,12 +24,26 @@ logger = logging.getLogger(__name__)
 _OBJECT_STORE_BYTES = 128 * 2**20
 _RAYS_OWN_BYTES = 2**30
 
+# Ray shares its cores with the engines. By default it polls ten times a second, records metrics
+# that nothing here reads, and hands each message from one thread to another.
+_FRUGAL = {
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_event_stats": "0",
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+}
+
 
 def quiet_environment(home: Path, loopback: bool) -> dict[str, str]:
     """For Ray's processes. It fills `home`, which takes the place of the user's."""
     # Without this file, Ray asks three clouds' metadata addresses where it is running.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     return {
+        **{name: os.environ.get(name, value) for name, value in _FRUGAL.items()},
         "HOME": str(home),
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
         "TRITON_HOME": os.environ.get("TRITON_HOME") or str(Path.home()),

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
@@ -31,9 +32,9 @@ from headway.server.gateway import Gateway
 from headway.server.service import LocalService
 from headway.web.dashboard.snapshot import watch_local
 
-# With more requests than this, steps that follow closely share a message.
+# With more requests than this, steps share messages, which still come twice in a latency budget.
 _FEW_REQUESTS = 8
-_COALESCE_SECONDS = 0.015
+_LONGEST_HOLD_SECONDS = 0.05
 # Streams beside a chunk of a prompt, by whose cost unlike machines are compared.
 _TYPICAL_STEP = Work(48, 16, 4096)
 
@@ -82,6 +83,8 @@ class EngineReplica:
         self._watch = watch_local(self._service)
         self._gateway = Gateway(self._model)
         self._outboxes: dict[str, _Outbox] = {}
+        budget = self._model.engine.scheduler.config.itl_budget
+        self._hold_seconds = min(_LONGEST_HOLD_SECONDS, (budget or math.inf) / 2)
 
     async def check_health(self) -> None:
         if failure := self._model.engine.failure:
@@ -127,7 +130,7 @@ class EngineReplica:
                     return
                 yield outbox.take()
                 if outbox.users > _FEW_REQUESTS + 1:
-                    await _wait(outbox.urgent, _COALESCE_SECONDS)
+                    await _wait(outbox.urgent, self._hold_seconds)
 
     async def generate(self, order: Order, *, replica: str, link: str) -> bool:
         if replica != self._id:
@@ -153,7 +156,7 @@ class EngineReplica:
                     replies.take(update)
                     over = sequence not in replies.open
                     news = News(place, scored, drawn, finish, over, sequence.cached_tokens)
-                    outbox.put(order.number, news, not begun)
+                    outbox.put(order.number, news, over or not begun)
                     begun = begun or drawn is not None
 
     def _give_guides(self, order: Order) -> None:
