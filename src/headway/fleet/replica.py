@@ -2,10 +2,9 @@
 
 import asyncio
 import logging
-import math
 import os
-from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import aclosing
 from copy import copy
 from dataclasses import replace
 from typing import Any
@@ -19,50 +18,15 @@ from headway.assembly.load import load_model
 from headway.assembly.options import Options
 from headway.core.errors import HeadwayError
 from headway.fleet.cluster import keep_replica_port_private
-from headway.fleet.wire import (
-    HEARTBEAT_SECONDS,
-    EngineLost,
-    Message,
-    News,
-    Order,
-    Status,
-)
+from headway.fleet.outbox import Outboxes, Post
+from headway.fleet.wire import EngineLost, Message, News, Order, Status
 from headway.scheduler.cost import Work
 from headway.server.gateway import Gateway
 from headway.server.service import LocalService
 from headway.web.dashboard.snapshot import watch_local
 
-# With more requests than this, steps share messages, which still come twice in a latency budget.
-_FEW_REQUESTS = 8
-_LONGEST_HOLD_SECONDS = 0.05
 # Streams beside a chunk of a prompt, by whose cost unlike machines are compared.
 _TYPICAL_STEP = Work(48, 16, 4096)
-
-
-class _Outbox:
-    def __init__(self) -> None:
-        self.message: Message = []
-        self.users = 0
-        self.filled = asyncio.Event()
-        self.urgent = asyncio.Event()
-
-    def put(self, number: int, news: News | HeadwayError, urgent: bool) -> None:
-        self.message.append((number, news))
-        self.filled.set()
-        if urgent:
-            self.urgent.set()
-
-    def take(self) -> Message:
-        message, self.message = self.message, []
-        self.filled.clear()
-        self.urgent.clear()
-        return message
-
-
-async def _wait(event: asyncio.Event, seconds: float) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()
 
 
 class EngineReplica:
@@ -82,9 +46,7 @@ class EngineReplica:
         self._service = LocalService(self._model, name)
         self._watch = watch_local(self._service)
         self._gateway = Gateway(self._model)
-        self._outboxes: dict[str, _Outbox] = {}
-        budget = self._model.engine.scheduler.config.itl_budget
-        self._hold_seconds = min(_LONGEST_HOLD_SECONDS, (budget or math.inf) / 2)
+        self._outboxes = Outboxes(self._model.engine.scheduler.config.itl_budget)
 
     async def check_health(self) -> None:
         if failure := self._model.engine.failure:
@@ -119,33 +81,27 @@ class EngineReplica:
         return {"summary": summary, "whole": whole if shown == self._id else None}
 
     async def feed(self, *, replica: str, link: str) -> AsyncIterator[Message | None]:
-        """Ends when it is idle, so that it never keeps a replica from draining."""
         if replica != self._id:
             yield None
             return
-        with self._outbox(link) as outbox:
-            while True:
-                await _wait(outbox.filled, HEARTBEAT_SECONDS)
-                if not outbox.message and outbox.users == 1:
-                    return
-                yield outbox.take()
-                if outbox.users > _FEW_REQUESTS + 1:
-                    await _wait(outbox.urgent, self._hold_seconds)
+        async with aclosing(self._outboxes.feed(link)) as messages:
+            async for message in messages:
+                yield message
 
     async def generate(self, order: Order, *, replica: str, link: str) -> bool:
         if replica != self._id:
             return False
-        with self._outbox(link) as outbox:
+        async with self._outboxes.posting(link, order.number) as post:
             try:
                 if order.grammar:
                     await asyncio.to_thread(self._give_guides, order)
-                await self._run(order, outbox)
+                await self._run(order, post)
             except HeadwayError as error:
                 lost = self._model.engine.failure
-                outbox.put(order.number, EngineLost(str(lost)) if lost else error, True)
+                post(EngineLost(str(lost)) if lost else error, True)
         return True
 
-    async def _run(self, order: Order, outbox: _Outbox) -> None:
+    async def _run(self, order: Order, post: Post) -> None:
         with self._gateway.generate(order.sequences) as generation:
             replies, begun = generation.replies, False
             while replies.open:
@@ -156,7 +112,7 @@ class EngineReplica:
                     replies.take(update)
                     over = sequence not in replies.open
                     news = News(place, scored, drawn, finish, over, sequence.cached_tokens)
-                    outbox.put(order.number, news, over or not begun)
+                    post(news, over or not begun)
                     begun = begun or drawn is not None
 
     def _give_guides(self, order: Order) -> None:
@@ -166,15 +122,3 @@ class EngineReplica:
             guide = sequence.guide = copy(start)
             if sequence.reply_length:
                 guide.take(sequence.tokens[sequence.prompt_length :])
-
-    @contextmanager
-    def _outbox(self, link: str) -> Iterator[_Outbox]:
-        """A link's feed and its first order may arrive either way round."""
-        outbox = self._outboxes.setdefault(link, _Outbox())
-        outbox.users += 1
-        try:
-            yield outbox
-        finally:
-            outbox.users -= 1
-            if not outbox.users:
-                del self._outboxes[link]
