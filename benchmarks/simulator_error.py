@@ -18,7 +18,7 @@ from benchmarks.servers import SMALL
 from headway.assembly.options import Options
 from headway.backends.cpu import host
 from headway.planning.bench import measure_capacity
-from headway.planning.calibrate import calibrate
+from headway.planning.calibrate import calibrate, work_of
 from headway.planning.launch import launch
 from headway.planning.load_test import load_test
 from headway.planning.machine import Machine, from_profile
@@ -28,7 +28,6 @@ from headway.planning.report import Report, Targets, summarise
 from headway.planning.simulator import simulate
 from headway.planning.workloads.options import WorkloadOptions, make_workload
 from headway.planning.workloads.workload import Workload
-from headway.scheduler.cost import Work
 
 OPTIONS = Options(quantization="int8")
 BUDGETS = Targets(ttft_ms=2000, itl_ms=200)
@@ -73,7 +72,7 @@ class Run(NamedTuple):
     def slowness(self) -> float:
         """How long this run's steps took, as a multiple of what the profile says of them."""
         cost = self.as_calibrated().make_cost()
-        works = (Work(*(step[name] for name in Work._fields)) for step in self.steps)
+        works = map(work_of, self.steps)
         return sum(step["seconds"] for step in self.steps) / sum(map(cost.predict, works))
 
     def with_hindsight(self) -> Machine:

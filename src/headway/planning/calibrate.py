@@ -105,10 +105,14 @@ def _fit(rows: Floats, seconds: Floats) -> Floats:
     return weights
 
 
+def work_of(step: Record) -> Work:
+    return Work(*(step[name] for name in Work._fields))
+
+
 def fit_steps(steps: list[Record]) -> dict[str, Any]:
     """The profile's fields that come from step times."""
     seconds = np.array([max(step["seconds"], 1e-6) for step in steps])
-    works = [Work(*(step[name] for name in Work._fields)) for step in steps]
+    works = list(map(work_of, steps))
     held_out = np.arange(len(steps)) // _HELD_OUT_RUN % 4 == 1
 
     def attempt(knee: int) -> tuple[float, int, Floats, Floats]:
