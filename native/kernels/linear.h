@@ -152,13 +152,15 @@ void multiply_panel(const Product& product, int panel, int first_row, int rows, 
   const std::byte* weights = matrix.panel_data(panel);
   const size_t block_bytes = matrix.bytes_before(matrix.block);
   const size_t lead = tiles == 1 ? std::min<size_t>(block_bytes, 4096) : block_bytes;
+  const size_t share = block_bytes / tiles;
+  const size_t pace =
+      std::min<size_t>(ceil_div<size_t>(share * Dot::kDepth, matrix.block * Lines), kCacheLine);
   for (int first = 0; first < matrix.depth; first += matrix.block, inputs += product.rows) {
     const BlockShape block{weights, std::min(matrix.block, matrix.depth - first), matrix.group,
                            first == 0};
-    const size_t bytes = matrix.bytes_before(block.inputs), share = bytes / tiles;
-    Prefetcher<Lines> ahead{
-        reinterpret_cast<uintptr_t>(weights) + lead,
-        std::min<size_t>(ceil_div<size_t>(share * Dot::kDepth, block.inputs * Lines), kCacheLine)};
+    const bool whole = block.inputs == matrix.block;
+    const size_t bytes = whole ? block_bytes : matrix.bytes_before(block.inputs);
+    Prefetcher<Lines> ahead{reinterpret_cast<uintptr_t>(weights) + lead, pace};
     for (int tile = 0, row = 0; tile < tiles; ++tile, ahead.at += share) {
       const int count = rows / tiles + (tile < rows % tiles);
       with_rows<Dot::kRows>(count, [&](auto r) {
@@ -180,11 +182,12 @@ void multiply(const Product& product, int panel, int first_row, int end_row, flo
     using Dot = decltype(dot);
     constexpr int kLines = ceil_div(kPanel * Dot::kLaneBytes, kCacheLine);
     const int rows = end_row - first_row;
-    if (rows > kLines * Dot::kRows) {
-      multiply_panel<Dot, 1>(product, panel, first_row, rows, totals);
-    } else {
-      multiply_panel<Dot, kLines>(product, panel, first_row, rows, totals);
-    }
+    // A block's tiles share its fetching, so more rows mean fewer prefetches in each step.
+    const int tiles = ceil_div(rows, Dot::kRows);
+    const auto run = tiles >= kLines ? multiply_panel<Dot, 1>
+                     : tiles > 1     ? multiply_panel<Dot, ceil_div(kLines, 2)>
+                                     : multiply_panel<Dot, kLines>;
+    run(product, panel, first_row, rows, totals);
   });
 }
 

@@ -20,7 +20,7 @@ struct F32Dot {
 
   static HEADWAY_INLINE Floats weights(const std::byte* at, int) { return load(at); }
   static HEADWAY_INLINE Floats input(const float* at) { return splat(*at); }
-  static HEADWAY_INLINE Floats add(Floats sum, Floats w, Floats x) { return fma(w, x, sum); }
+  static HEADWAY_INLINE Floats add(Floats sum, Floats w, Floats x) { return dot_floats(sum, w, x); }
   static HEADWAY_INLINE void store_inputs(float* at, Floats x) { store(at, x); }
 };
 

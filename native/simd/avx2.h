@@ -15,6 +15,12 @@ using Ints = int32_t __attribute__((vector_size(32)));
 
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
+// In assembly because GCC otherwise moves a tile's sums between registers until they spill.
+inline Floats dot_floats(Floats sum, Floats weights, Floats inputs) {
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(inputs));
+  return sum;
+}
+
 inline Floats load_halves(const void* source) {
   return _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i*>(source)));
 }

@@ -16,6 +16,12 @@ using Ints = int32_t __attribute__((vector_size(64)));
 
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
+// In assembly because GCC otherwise moves a tile's sums between registers until they spill.
+inline Floats dot_floats(Floats sum, Floats weights, Floats inputs) {
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
+  return sum;
+}
+
 inline Floats load_halves(const void* source) {
   return _mm512_cvtph_ps(_mm256_loadu_si256(static_cast<const __m256i*>(source)));
 }

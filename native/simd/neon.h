@@ -16,6 +16,10 @@ using Ints = int32_t __attribute__((vector_size(16)));
 
 inline Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 
+inline Floats dot_floats(Floats sum, Floats weights, Floats inputs) {
+  return fma(weights, inputs, sum);
+}
+
 inline Floats load_halves(const void* source) {
   return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(static_cast<const uint8_t*>(source))));
 }

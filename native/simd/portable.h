@@ -22,6 +22,11 @@ using Ints = int32_t __attribute__((vector_size(16)));
 
 inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
+// The same, for a tile's sums.
+inline Floats dot_floats(Floats sum, Floats weights, Floats inputs) {
+  return fma(weights, inputs, sum);
+}
+
 // Widens kLanes fp16 values.
 inline Floats load_halves(const void* source) {
   uint16_t halves[kLanes];
