@@ -1,5 +1,7 @@
 #include "attention_plan.h"
 
+#include <numeric>
+
 namespace headway {
 namespace {
 
@@ -79,6 +81,17 @@ AttentionPlan::AttentionPlan(const Batch& batch, Kind kind, const KvCache& cache
     }
   }
   for (size_t i = 1; i < attends.size(); ++i) attends[i - 1].following = &attends[i];
+
+  std::vector<int> outputs_before(batch.tokens.size() + 1);
+  for (const Batch::Wanted& output : batch.outputs) ++outputs_before[output.row + 1];
+  std::partial_sum(outputs_before.begin(), outputs_before.end(), outputs_before.begin());
+  for (const AttentionTask& task : attends) {
+    const int first = task.first_row;
+    if (task.stores || task.partials ||
+        outputs_before[first + task.tokens] > outputs_before[first]) {
+      attends_for_outputs.push_back(task);
+    }
+  }
 }
 
 }  // namespace headway

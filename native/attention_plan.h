@@ -13,6 +13,7 @@ struct AttentionPlan {
 
   std::vector<AttentionTask> stores;
   std::vector<AttentionTask> attends;
+  std::vector<AttentionTask> attends_for_outputs;  // Without those that only serve other rows.
   std::vector<AttentionTask> combines;
   int query_heads;
   int most_queries = 0;

@@ -174,6 +174,9 @@ void Model::experts(int source, int scores, int gathered, int hidden, int target
 void Model::select(std::vector<int> buffers) {
   require(!selected_, "rows are selected only once");
   for (int buffer : buffers) width_of(buffer);
+  if (auto* last = ops_.empty() ? nullptr : std::get_if<AttentionOp>(&ops_.back())) {
+    last->only_outputs = true;
+  }
   append(SelectOp{std::move(buffers)});
   selected_ = true;
 }

@@ -37,6 +37,7 @@ struct AttentionOp {
   bool gated;
   std::vector<float> query_gain, key_gain;
   float epsilon;
+  bool only_outputs = false;  // Rows that yield no output are dropped straight afterwards.
 };
 
 struct ConvolutionOp {

@@ -169,7 +169,7 @@ void Runner::run(const AttentionOp& op) {
   };
   run_all(plan.stores, kernels_.store_kv);
   lap("store kv");
-  run_all(plan.attends, kernels_.attend);
+  run_all(op.only_outputs ? plan.attends_for_outputs : plan.attends, kernels_.attend);
   run_all(plan.combines, kernels_.combine);
   lap("attention");
 }
