@@ -185,7 +185,7 @@ def main() -> None:
             for key, value in figures.items():
                 runs[name][key].append(value)
         limits.append(measure_limits())
-    write_report(args, runs, Limits(*map(max, zip(*limits, strict=True))))
+    write_report(args, runs, Limits.best_of(limits))
 
 
 if __name__ == "__main__":

@@ -16,12 +16,19 @@ class Limits(NamedTuple):
     int8_per_second: float
     bf16_per_second: float
 
+    @staticmethod
+    def best_of(measured: list["Limits"]) -> "Limits":
+        return Limits(*map(max, zip(*measured, strict=True)))
+
+    def peak(self, width: str) -> float:
+        return self.int8_per_second if width == "int8" else self.bf16_per_second
+
 
 def measure_limits() -> Limits:
     return Limits(*host.measure_limits())
 
 
-def _multiplied(program: Program) -> tuple[int, int]:
+def weights_multiplied(program: Program) -> tuple[int, int]:
     """How many weights every token meets, and how many only an output does."""
     body = sum(m.size for m in program.matrices if m.role is not ops.Role.EMBEDDING)
     return body, program.head.size
@@ -30,15 +37,17 @@ def _multiplied(program: Program) -> tuple[int, int]:
 def bytes_read(program: Program, width: str) -> tuple[int, int]:
     """By a decode step: of weights, and for each token of context. Recurrent state is left out."""
     layers = sum(isinstance(op, ops.Attention) for op in program.ops)
-    weights = sum(_multiplied(program)) * (1 if width == "int8" else 2)
+    weights = sum(weights_multiplied(program)) * (1 if width == "int8" else 2)
     return weights, 4 * layers * program.kv_heads * program.head_dim
 
 
 def ceilings(program: Program, width: str, limits: Limits) -> dict[str, float]:
     """Tokens a second if reading and arithmetic overlapped perfectly and nothing else cost time."""
-    (body, head), (weight_bytes, per_token) = _multiplied(program), bytes_read(program, width)
+    (body, head), (weight_bytes, per_token) = (
+        weights_multiplied(program),
+        bytes_read(program, width),
+    )
     heads = sum(op.query_heads for op in program.ops if isinstance(op, ops.Attention))
-    peak = limits.int8_per_second if width == "int8" else limits.bf16_per_second
 
     def seconds(name: str, prompts: bool, replies: bool) -> float:
         read = arithmetic = 0.0
@@ -47,7 +56,7 @@ def ceilings(program: Program, width: str, limits: Limits) -> dict[str, float]:
             steps, tokens = end - prompt, end - first
             read += steps * weight_bytes / USERS.get(name, 1)
             read += steps * (prompt + end) / 2 * per_token
-            arithmetic += 2 * (tokens * body + (steps + prompts) * head) / peak
+            arithmetic += 2 * (tokens * body + (steps + prompts) * head) / limits.peak(width)
             pairs = tokens * (first + end) / 2
             arithmetic += 4 * pairs * heads * program.head_dim / limits.bf16_per_second
         return max(read / limits.bytes_per_second, arithmetic)
