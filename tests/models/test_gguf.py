@@ -97,6 +97,12 @@ def test_a_sentencepiece_vocabulary_its_template_and_a_damaged_file(tmp_path):
         native(file)
 
 
+@pytest.mark.parametrize("name", ["absent.gguf", "Absent.GGUF"])
+def test_a_missing_file_is_not_sought_on_the_hub(name):
+    with pytest.raises(ModelError, match=f"{name} does not exist"):
+        find_model(name)
+
+
 def test_a_quantisation_is_chosen_by_its_whole_name():
     parts = [f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
     names = ["m-BF16.gguf", "m-F16.gguf", "mmproj-F16.gguf", "m.q4_k_m.gguf", *parts]

@@ -133,7 +133,7 @@ def _from_hub(model: str) -> Iterator[None]:
     if (
         Path(model).is_absolute()
         or model.startswith((".", "~"))
-        or model.endswith((".json", ".gguf"))
+        or model.lower().endswith((".json", ".gguf"))
     ):
         raise ModelError(f"{model} does not exist")
     try:
