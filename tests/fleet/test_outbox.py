@@ -1,10 +1,12 @@
 import asyncio
 
+import pytest
+
 from headway.core.errors import InvalidRequest
 from headway.fleet.outbox import Outboxes
 
 
-def test_an_order_that_ends_before_its_feed_arrives_loses_no_news():
+def test_a_short_order_that_arrives_before_its_feed_loses_no_news():
     refusal = InvalidRequest("no")
 
     async def run():
@@ -23,3 +25,17 @@ def test_an_order_that_ends_before_its_feed_arrives_loses_no_news():
         return message
 
     assert asyncio.run(run()) == [(7, refusal)]
+
+
+def test_an_order_that_arrives_after_its_feed_has_lapsed_never_starts(monkeypatch):
+    monkeypatch.setattr("headway.fleet.outbox.HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr("headway.fleet.outbox.SILENCE_SECONDS", 0.01)
+
+    async def run():
+        outboxes = Outboxes(None)
+        assert [message async for message in outboxes.feed("link")] == []
+        with pytest.raises(TimeoutError):
+            async with outboxes.posting("link", 7):
+                pytest.fail("the front sends this order again, so it would run twice")
+
+    asyncio.run(run())

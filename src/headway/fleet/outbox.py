@@ -64,9 +64,10 @@ class Outboxes:
     @asynccontextmanager
     async def posting(self, link: str, number: int) -> AsyncIterator[Post]:
         with self._use(link) as outbox:
+            # The feed is on its way, or has just lapsed: then the front sends the order again.
+            async with asyncio.timeout(SILENCE_SECONDS):
+                await outbox.has_feed.wait()
             yield partial(outbox.put, number)
-            # A short order can be over before its link's feed has arrived.
-            await _wait(outbox.has_feed, SILENCE_SECONDS)
 
     @contextmanager
     def _use(self, link: str) -> Iterator[_Outbox]:
