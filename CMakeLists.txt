@@ -24,6 +24,7 @@ file(GLOB ops CONFIGURE_DEPENDS native/ops/*.cpp)
 add_library(engine OBJECT
   ${instruction_sets}
   ${ops}
+  native/affinity.cpp
   native/attention_plan.cpp
   native/batch.cpp
   native/fields.cpp
@@ -33,12 +34,17 @@ add_library(engine OBJECT
   native/isa/dispatch.cpp
   native/memory.cpp
   native/model.cpp
+  native/multiplier.cpp
   native/op.cpp
+  native/product_plan.cpp
+  native/profile.cpp
   native/repack.cpp
   native/runner.cpp
   native/sampler.cpp
+  native/shares.cpp
   native/slots.cpp
   native/state.cpp
+  native/system.cpp
   native/thread_pool.cpp
   native/weights.cpp)
 target_include_directories(engine INTERFACE native PRIVATE native)

@@ -1,12 +1,10 @@
-"""What serving costs beside the model: start-up, memory, Python, idling, and sharing cores."""
+"""What serving costs beside the model: start-up, memory, Python and idling."""
 
 import argparse
 import asyncio
 import json
 import re
 import statistics
-import subprocess
-import sys
 import time
 import urllib.request
 from collections.abc import Iterator
@@ -17,7 +15,6 @@ import psutil
 from benchmarks import servers
 from benchmarks.report import publish, table
 from benchmarks.workloads import make_jobs, score
-from headway.backends.cpu.host import default_threads
 
 Rows = Iterator[tuple[str, str]]
 INT8 = ("--quantization", "int8")
@@ -105,23 +102,6 @@ def second_turn(model: str) -> Rows:
     )
 
 
-def neighbour(model: str) -> Rows:
-    threads = default_threads()
-    with servers.headway(model, *INT8) as server:
-        for workload in ("solo", "decode32"):
-            alone = rate(server, workload)
-            with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as spinner:
-                try:
-                    shared = rate(server, workload)
-                finally:
-                    spinner.kill()
-            yield (
-                f"`{workload}` beside one spinning process",
-                f"{shared / alone:.0%} of its speed, with a fair share of "
-                f"{(threads - 0.5) / threads:.0%} or less",
-            )
-
-
 def precisions(model: str) -> Rows:
     with (
         servers.headway(model, *INT8) as int8,
@@ -133,7 +113,7 @@ def precisions(model: str) -> Rows:
 
 
 def main() -> None:
-    parts = [start_up, memory_and_idling, python_share, second_turn, neighbour, precisions]
+    parts = [start_up, memory_and_idling, python_share, second_turn, precisions]
     named = {part.__name__: part for part in parts}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=servers.MODEL)

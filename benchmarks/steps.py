@@ -47,3 +47,10 @@ def last_tokens(empty: StepInput, slots: int, tokens: int, context: int) -> Step
         targets=(DRAW,) * slots,
         top_logprobs=(NO_LOGPROBS,) * slots,
     )
+
+
+def ready_step(engine: Engine, slots: int, tokens: int, context: int) -> StepInput:
+    """`last_tokens`, with its slots started and their pages in memory."""
+    empty = start_slots(engine, slots, list(range(context)), SamplingParams(top_k=40))
+    write_pages(engine, empty, slots, context)
+    return last_tokens(empty, slots, tokens, context)

@@ -7,7 +7,7 @@ namespace {
 
 // Enough queries to pay for bringing a segment into the core's cache.
 constexpr int kTaskQueries = 96;
-constexpr int kStoreTokens = 4 * kTileTokens;
+constexpr int kLeastTaskQueries = 24;
 constexpr int kTasksPerThread = 4;
 constexpr int kMostSplitTokens = 16;
 
@@ -46,15 +46,19 @@ AttentionPlan::AttentionPlan(const Batch& batch, bool selected, int cache_group,
                              const KvCache& cache, int query_heads, int threads, Scratch& partials)
     : query_heads(query_heads) {
   const int group = query_heads / cache.heads;
-  const int task_tokens = std::max(1, kTaskQueries / group);
   const std::vector<Run> runs = selected ? output_rows(batch) : every_row(batch);
-  int64_t work = 0;
+  int64_t work = 0, head_tokens = 0;
   for (const Run& run : runs) {
+    head_tokens += int64_t{cache.heads} * run.tokens;
     const int seen = run.start + run.tokens - cache.first_visible(run.start);
     work += int64_t{cache.heads} * run.tokens * ceil_div(seen, kSegmentTokens);
   }
   const int64_t fair_work =
       threads == 1 ? work : ceil_div<int64_t>(work, threads * kTasksPerThread);
+  const int64_t fair_tokens = head_tokens / (threads * kTasksPerThread);
+  const auto queries = std::clamp<int64_t>(fair_tokens * group, kLeastTaskQueries, kTaskQueries);
+  const int task_tokens = std::max(1, static_cast<int>(queries) / group);
+  const int store_tokens = (fair_tokens < 4 * kTileTokens ? 1 : 4) * kTileTokens;
 
   std::vector<AttentionTask> whole;
   for (const Run& run : runs) {
@@ -70,13 +74,14 @@ AttentionPlan::AttentionPlan(const Batch& batch, bool selected, int cache_group,
                              .first_segment = cache.first_visible(from) / kSegmentTokens,
                              .end_segment = ceil_div(to, kSegmentTokens)};
       };
-      if (run.tokens <= task_tokens) {
+      // A few tokens, such as a stream's guesses, stay together to save the job that stores.
+      if (run.tokens <= std::max(task_tokens, std::min(kTaskQueries / group, kMostSplitTokens))) {
         whole.push_back(cut(run.start, end));
         whole.back().stores = true;
         continue;
       }
-      for (int from = run.start; from < end; from = round_up(from + 1, kStoreTokens)) {
-        stores.push_back(cut(from, std::min(end, round_up(from + 1, kStoreTokens))));
+      for (int from = run.start; from < end; from = round_up(from + 1, store_tokens)) {
+        stores.push_back(cut(from, std::min(end, round_up(from + 1, store_tokens))));
       }
       for (int from = run.start; from < end; from += task_tokens) {
         whole.push_back(cut(from, std::min(end, from + task_tokens)));
@@ -110,7 +115,9 @@ AttentionPlan::AttentionPlan(const Batch& batch, bool selected, int cache_group,
     }
     const size_t segment_floats = task.tokens * token_floats;
     task.partials = std::exchange(next_partials, next_partials + segments * segment_floats);
+    task.combine = static_cast<int>(combines.size());
     combines.push_back(task);
+    parts_.push_back(parts);
     for (int part = 0; part < parts; ++part) {
       AttentionTask& piece = attends.emplace_back(task);
       piece.first_segment += split_point(segments, parts, part);
@@ -119,6 +126,7 @@ AttentionPlan::AttentionPlan(const Batch& batch, bool selected, int cache_group,
       piece.stores = task.stores && part == parts - 1;
     }
   }
+  finished_parts_ = std::vector<std::atomic<int>>(combines.size());
   for (size_t i = 1; i < attends.size(); ++i) attends[i - 1].following = &attends[i];
 
   if (selected) return;
@@ -132,6 +140,12 @@ AttentionPlan::AttentionPlan(const Batch& batch, bool selected, int cache_group,
       attends_for_outputs.push_back(task);
     }
   }
+}
+
+bool AttentionPlan::finish_part(int combine) {
+  if (++finished_parts_[combine] < parts_[combine]) return false;
+  finished_parts_[combine] = 0;  // For the next layer.
+  return true;
 }
 
 }  // namespace headway

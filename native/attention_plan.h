@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+
 #include "batch.h"
 #include "kernels.h"
 #include "memory.h"
@@ -12,12 +14,19 @@ struct AttentionPlan {
   AttentionPlan(const Batch& batch, bool selected, int cache_group, const KvCache& cache,
                 int query_heads, int threads, Scratch& partials);
 
+  // Counts a part of a split task as done. Returns whether it was the last, which then combines.
+  bool finish_part(int combine);
+
   std::vector<AttentionTask> stores;
   std::vector<AttentionTask> attends;
   std::vector<AttentionTask> attends_for_outputs;  // Without those that only serve other rows.
   std::vector<AttentionTask> combines;
   int query_heads;
   int most_queries = 0;
+
+ private:
+  std::vector<int> parts_;  // For each of `combines`, as are the counts.
+  std::vector<std::atomic<int>> finished_parts_;
 };
 
 }  // namespace headway

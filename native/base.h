@@ -26,6 +26,18 @@ constexpr int split_point(int total, int parts, int index) {
   return static_cast<int>(int64_t{total} * index / parts);
 }
 
+struct Range {
+  int size() const { return end - first; }
+  // One of `parts` nearly equal runs of it.
+  Range part(int parts, int index) const {
+    return {first + split_point(size(), parts, index),
+            first + split_point(size(), parts, index + 1)};
+  }
+
+  int first = 0;
+  int end = 0;
+};
+
 constexpr int kMaxWidth = 1 << 22;
 
 constexpr bool is_width(int64_t width) { return width > 0 && width <= kMaxWidth; }

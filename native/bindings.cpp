@@ -67,12 +67,27 @@ void give_hidden(Runner& runner,
 
 void keep_every_row(Runner& runner, bool keep) { runner.hidden_states().keeps_every_row = keep; }
 
+std::map<std::string, double> take_profile(Runner& runner, bool enabled) {
+  return runner.profile().take_totals(enabled);
+}
+
+nb::list take_trace(Runner& runner, int threads) {
+  nb::list stages;
+  for (const auto& [name, seconds, jobs] : runner.profile().take_trace(threads)) {
+    stages.append(nb::make_tuple(name, seconds, jobs));
+  }
+  return stages;
+}
+
 }  // namespace
 
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);
   m.def("instruction_sets", instruction_sets);
   m.def("measure_hardware", measure_hardware);
+  m.def("measure_hardware", [](const std::string& instruction_set, int threads) {
+    return measure_hardware(instruction_set, anywhere(threads));
+  });
   m.attr("TILE_TOKENS") = kTileTokens;
   m.attr("LOGIT_ROWS") = Runner::kLogitRows;
 
@@ -93,5 +108,6 @@ NB_MODULE(_native, m) {
       .def("last_hidden", last_hidden)
       .def("give_hidden", give_hidden)
       .def("last_logits", last_logits)
-      .def("take_profile", &Runner::take_profile);
+      .def("take_profile", take_profile)
+      .def("take_trace", take_trace);
 }

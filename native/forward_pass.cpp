@@ -3,15 +3,13 @@
 namespace headway {
 namespace {
 
-// A slice of a panel needs this many rows to be worth reading the panel's weights again.
-constexpr int kRowsPerSlice = 12;
+// Up to this many rows, or floats in rows of any width, are quicker done at once than handed to
+// other threads.
+constexpr int kQuickRows = 4;
+constexpr size_t kQuickFloats = 16384;
 
-// A band of rows this deep pays for its own pass over the weights, and stays in one core's cache.
-constexpr int kRowsPerBand = 96;
-
-// Experts' panels are small, so a task takes several, while there are tasks enough to balance.
-constexpr int kTasksPerThread = 16;
-constexpr int kMostPanelsPerTask = 16;
+constexpr int kRowsPerTask = 2;
+constexpr int kRowTasksPerThread = 8;
 
 // The extra cache line keeps rows whose size is a power of two out of each other's cache sets.
 Rows reserve_rows(Scratch& memory, int rows, int width) {
@@ -35,11 +33,14 @@ ForwardPass::ForwardPass(Model& model, const State& state)
       kernels_(model.kernels_),
       pool_(model.shared_->pool),
       state_(state),
+      multiplier_(kernels_),
+      profile_(pool_),
       buffer_memory_(model.widths_.size()),
       rotary_memory_(model.rotaries_.size()),
       buffers_(buffer_memory_.size()),
       rotary_tables_(rotary_memory_.size()),
-      partials_(state.caches().size()) {
+      partials_(state.caches().size()),
+      plans_(partials_.size()) {
   require(model.complete_, "the program does not end by sampling");
   samplers_.reserve(pool_.size());
   for (int thread = 0; thread < pool_.size(); ++thread) {
@@ -51,6 +52,7 @@ std::vector<Output> ForwardPass::run(const Batch& batch) {
   lay_out(batch);
   for (const std::unique_ptr<Op>& op : model_.ops_) {
     if (rows_ == 0) break;
+    if (op->needs_rows_done()) finish_rows();
     op->run(*this);
   }
   return std::move(outputs_);
@@ -61,7 +63,10 @@ void ForwardPass::lay_out(const Batch& batch) {
   rows_ = static_cast<int>(batch.tokens.size());
   logit_rows_ = 0;
   selected_ = false;
-  plans_.assign(state_.caches().size(), std::nullopt);
+  queued_.clear();
+  deferred_.clear();
+  multiplier_.clear();
+  for (auto& plan : plans_) plan.reset();
   recurrent_tasks_.clear();
   replays_.clear();
   replayed_rows_ = hidden_.rows = 0;
@@ -108,7 +113,7 @@ void ForwardPass::keep_guess_inputs(const KeptView& kept) {
 Rows ForwardPass::tabulate(const RotaryTable& rotary, Scratch& memory) {
   const int pairs = static_cast<int>(rotary.frequencies.size());
   const Rows table = reserve_rows(memory, rows_, 2 * pairs);
-  for_each_row(rows_, [&](int row) {
+  queue_rows([this, &rotary, table, pairs](int row, int) {
     for (int i = 0; i < pairs; ++i) {
       const float angle = batch_->positions[row] * rotary.frequencies[i];
       table[row][i] = rotary.scale * std::cos(angle);
@@ -123,133 +128,76 @@ void ForwardPass::reserve_thread_scratch(size_t bytes) {
   thread_scratch_ = thread_memory_.reserve(thread_scratch_bytes_ * pool_.size());
 }
 
-void ForwardPass::multiply(Rows in, Product product) {
-  const Matrix& matrix = *product.matrix;
-  if (!matrix.parts.empty()) return multiply_parts(in, product);
-  const int rows = product.rows, threads = pool_.size(), panels = matrix.panels();
-  std::byte* prepared = prepared_.reserve(kernels_.prepared_bytes(matrix, rows));
-  for_each_row(rows, [&](int row) { kernels_.prepare(matrix, in[row], row, rows, prepared); });
-  record_time("prepare");
-
-  product.prepared = prepared;
-  reserve_thread_scratch(sizeof(float) * rows * matrix.panel);
-  const auto multiply_rows = [&](int panel, int first, int end, int thread) {
-    kernels_.multiply(product, panel, first, end, thread_scratch<float>(thread));
-  };
-  if (rows < kRowsPerSlice * threads) {
-    pool_.for_each(panels, [&](int panel, int thread) { multiply_rows(panel, 0, rows, thread); });
-  } else if (rows >= kRowsPerBand * threads) {
-    const int bands = rows / (kRowsPerBand * threads) * threads;
-    pool_.for_each(bands * panels, [&](int task, int thread) {
-      const int band = task / panels;
-      multiply_rows(task % panels, split_point(rows, bands, band),
-                    split_point(rows, bands, band + 1), thread);
-    });
-  } else {
-    // Panels that do not divide among the threads are sliced by rows, so that all end together.
-    const int whole = panels / threads, each = whole + panels % threads;
-    pool_.for_each(threads * each, [&](int task, int thread) {
-      const int owner = task / each, index = task % each;
-      if (index < whole) return multiply_rows(owner * whole + index, 0, rows, thread);
-      multiply_rows(threads * whole + index - whole, split_point(rows, threads, owner),
-                    split_point(rows, threads, owner + 1), thread);
-    });
-  }
-  record_time("linear", &matrix);
+template <class Body>
+void ForwardPass::for_each_row(int rows, bool is_quick, const Body& body) {
+  const int tasks =
+      is_quick ? 1 : std::min(ceil_div(rows, kRowsPerTask), kRowTasksPerThread * threads());
+  pool_.for_each(tasks, [&](int task, int thread) {
+    const Range own = Range{0, rows}.part(tasks, task);
+    for (int row = own.first; row < own.end; ++row) body(row, thread);
+  });
 }
 
-// Each part is multiplied in turn, and the epilogue follows once all their outputs are there.
-void ForwardPass::multiply_parts(Rows in, const Product& product) {
-  const Matrix& matrix = *product.matrix;
-  const int width = matrix.gated ? 2 * matrix.outputs : matrix.outputs;
-  // A part writes whole panels. The next overwrites the excess, and the last needs room for it.
-  const Rows sums = reserve_rows(part_sums_, product.rows, width + kRowAlignment);
-  Rows out = sums;
-  for (const Matrix& part : matrix.parts) {
-    multiply(in, {.matrix = &part, .rows = product.rows, .out = out});
-    out.data += part.outputs;
-  }
-  for_each_row(product.rows, [&](int row) {
-    float *sum = sums[row], *result = product.out[row];
-    for (int i = 0; product.bias && i < width; ++i) sum[i] += product.bias[i];
-    if (matrix.gated) {
-      kernels_.activate(product.activation, sum, sum + matrix.outputs, matrix.outputs, result);
-    } else if (product.epilogue == Epilogue::add) {
-      for (int i = 0; i < width; ++i) result[i] += sum[i];
-    } else {
-      kernels_.activate(product.activation, sum, nullptr, width, result);
-    }
+void ForwardPass::finish_rows() {
+  if (queued_.empty()) return;
+  for_each_row(rows_, rows_ <= kQuickRows, [&](int row, int thread) {
+    for (const auto& body : queued_) body(row, thread);
   });
-  record_time("linear", &matrix);
+  queued_.clear();
+  record_time("rows");
 }
 
-void ForwardPass::multiply_all(std::span<const float* const> inputs, std::span<Product> products) {
-  struct Task {
-    const Product* product;
-    int first, end;  // Rows to prepare, or panels to multiply.
-    const float* const* inputs = nullptr;
-  };
-  std::vector<Task> to_prepare, to_multiply;
-  std::vector<size_t> offsets;
-  size_t bytes = 0;
-  int panels = 0, most_rows = 0;
-  for (const Product& product : products) panels += product.matrix->panels();
-  const int run = std::clamp(panels / (kTasksPerThread * pool_.size()), 1, kMostPanelsPerTask);
+const Product* ForwardPass::only_deferred(Rows out) const {
+  if (deferred_.size() != 1) return nullptr;
+  const Product& product = deferred_[0].second;
+  return product.out.data == out.data && product.matrix->parts.empty() ? &product : nullptr;
+}
 
-  const float* const* rows = inputs.data();
-  for (const Product& product : products) {
-    const Matrix& matrix = *product.matrix;
-    offsets.push_back(bytes);
-    if (matrix.parts.empty()) {
-      bytes += round_up<size_t>(kernels_.prepared_bytes(matrix, product.rows), kCacheLine);
-      most_rows = std::max(most_rows, product.rows);
-      for (int row = 0; row < product.rows; row += kRowsPerTask) {
-        to_prepare.push_back({&product, row, std::min(row + kRowsPerTask, product.rows), rows});
-      }
-      for (int panel = 0; panel < matrix.panels(); panel += run) {
-        to_multiply.push_back({&product, panel, std::min(panel + run, matrix.panels())});
-      }
-    } else {
-      // Parts of different formats take steps of their own, so such a product runs alone.
-      const Rows gathered = reserve_rows(gathered_, product.rows, matrix.inputs);
-      for (int row = 0; row < product.rows; ++row) {
-        std::copy_n(rows[row], round_up(matrix.inputs, kRowAlignment), gathered[row]);
-      }
-      multiply(gathered, product);
-    }
-    rows += product.rows;
+void ForwardPass::prepare_inputs() {
+  if (multiplier_.goes_by_row(rows_)) {
+    queue_rows([this](int row, int) { multiplier_.prepare_row(row); });
+    return finish_rows();
   }
+  finish_rows();
+  const std::vector<Multiplier::Row> rows = multiplier_.rows_to_prepare();
+  for_each_row(static_cast<int>(rows.size()), multiplier_.floats_to_prepare() <= kQuickFloats,
+               [&](int row, int) { multiplier_.prepare(rows[row]); });
+  record_time("rows");
+}
 
-  std::byte* prepared = prepared_.reserve(bytes);
-  for (size_t i = 0; i < products.size(); ++i) products[i].prepared = prepared + offsets[i];
-  pool_.for_each(static_cast<int>(to_prepare.size()), [&](int index, int) {
-    const auto [product, first, end, given] = to_prepare[index];
-    std::byte* out = prepared + offsets[product - products.data()];
-    for (int row = first; row < end; ++row) {
-      kernels_.prepare(*product->matrix, given[row], row, product->rows, out);
-    }
+void ForwardPass::multiply_added(const char* stage, const Matrix& matrix, const OnOutputs& then) {
+  multiplier_.plan(pool_.shares());
+  prepare_inputs();
+  reserve_thread_scratch(multiplier_.scratch_bytes());
+  pool_.for_each_in(multiplier_.runs(), [&](int task, int owner, int thread) {
+    const Range outputs = multiplier_.multiply(task, owner, thread_scratch<float>(thread));
+    if (then) then(outputs);
   });
-  record_time("prepare");
+  const std::vector<Multiplier::Row> rows = multiplier_.rows_to_finish();
+  for_each_row(static_cast<int>(rows.size()), rows.size() <= kQuickRows,
+               [&](int row, int) { multiplier_.finish(rows[row]); });
+  multiplier_.clear();
+  record_time(stage, &matrix);
+}
 
-  reserve_thread_scratch(sizeof(float) * most_rows * kernels_.panel);
-  pool_.for_each(static_cast<int>(to_multiply.size()), [&](int index, int thread) {
-    const Task& task = to_multiply[index];
-    for (int panel = task.first; panel < task.end; ++panel) {
-      kernels_.multiply(*task.product, panel, 0, task.product->rows, thread_scratch<float>(thread));
-    }
-  });
-  record_time("grouped", products[0].matrix);
+void ForwardPass::multiply(const char* stage, const Matrix& matrix, const OnOutputs& then) {
+  for (const auto& [in, product] : deferred_) multiplier_.add({in}, product);
+  deferred_.clear();
+  multiply_added(stage, matrix, then);
+}
+
+void ForwardPass::multiply_deferred(const OnOutputs& then) {
+  if (!deferred_.empty()) multiply("linear", *deferred_[0].second.matrix, then);
 }
 
 Rows ForwardPass::temporary_rows(int set, int rows, int width) {
   return reserve_clean_rows(temporary_[set], rows, width);
 }
 
-const AttentionPlan& ForwardPass::attention_plan(int group, int query_heads) {
+AttentionPlan& ForwardPass::attention_plan(int group, int query_heads) {
   std::optional<AttentionPlan>& plan = plans_[group];
   if (!plan || plan->query_heads != query_heads) {
-    plan.emplace(*batch_, selected_, group, cache(group), query_heads, pool_.size(),
-                 partials_[group]);
+    plan.emplace(*batch_, selected_, group, cache(group), query_heads, threads(), partials_[group]);
   }
   return *plan;
 }
@@ -258,7 +206,7 @@ void ForwardPass::select_output_rows(const std::vector<Buffer>& buffers) {
   if (hidden_.keeps_every_row) return;
   rows_ = static_cast<int>(batch_->outputs.size());
   selected_ = true;
-  plans_.assign(plans_.size(), std::nullopt);
+  for (auto& plan : plans_) plan.reset();
   const auto select = [&](Rows rows) {
     for (int row = 0; row < rows_; ++row) {
       const int source = batch_->outputs[row].row;
@@ -284,7 +232,8 @@ void ForwardPass::sample(Rows in, const Matrix& head, float soft_cap) {
   logits_ = reserve_rows(logit_memory_, std::min(rows_, kLogitRows), head.outputs);
   for (int first = 0; first < rows_; first += kLogitRows) {
     logit_rows_ = std::min(kLogitRows, rows_ - first);
-    multiply(in.from(first), {.matrix = &head, .rows = logit_rows_, .out = logits_});
+    add_product({in.from(first)}, {.matrix = &head, .rows = logit_rows_, .out = logits_});
+    multiply("linear", head);
     pool_.for_each(logit_rows_, [&](int row, int thread) {
       const int blocks = ceil_div(head.outputs, kRowAlignment);
       if (soft_cap > 0) kernels_.soft_cap(logits_[row], blocks, soft_cap);
@@ -300,23 +249,6 @@ std::vector<float> ForwardPass::last_logits() const {
     logits.insert(logits.end(), logits_[row], logits_[row] + model_.vocabulary_);
   }
   return logits;
-}
-
-void ForwardPass::record_time(const char* stage, const Matrix* matrix) {
-  if (!profiling_) return;
-  std::string name = stage;
-  if (matrix) {
-    name.append(" ").append(std::to_string(matrix->inputs));
-    name.append("x").append(std::to_string(matrix->outputs * (1 + matrix->gated)));
-  }
-  const Clock::time_point now = Clock::now();
-  profile_[name] += std::chrono::duration<double>(now - stage_start_).count();
-  stage_start_ = now;
-}
-
-std::map<std::string, double> ForwardPass::take_profile(bool enabled) {
-  profiling_ = enabled;
-  return std::exchange(profile_, {});
 }
 
 }  // namespace headway

@@ -1,10 +1,11 @@
 #pragma once
 
-#include <chrono>
-#include <map>
+#include <functional>
 
 #include "attention_plan.h"
 #include "model.h"
+#include "multiplier.h"
+#include "profile.h"
 #include "sampler.h"
 #include "state.h"
 
@@ -24,6 +25,9 @@ class ForwardPass {
   // The most rows whose logits are held at once.
   static constexpr int kLogitRows = 96;
 
+  // Is called by each task of a job with the outputs that it wrote.
+  using OnOutputs = std::function<void(Range)>;
+
   ForwardPass(Model& model, const State& state);
 
   std::vector<Output> run(const Batch& batch);
@@ -33,15 +37,16 @@ class ForwardPass {
 
   HiddenStates& hidden_states() { return hidden_; }
 
-  void start_timing() { stage_start_ = Clock::now(); }
-  // Charges a stage with the time since the last one ended.
-  void record_time(const char* stage, const Matrix* matrix = nullptr);
-  // Seconds spent in each stage since the last call, which also switches the timing on or off.
-  std::map<std::string, double> take_profile(bool enabled);
+  Profile& profile() { return profile_; }
 
   // The rest is for ops.
   const Kernels& kernels() const { return kernels_; }
   ThreadPool& pool() const { return pool_; }
+  // How many threads work should be cut for.
+  int threads() const { return pool_.shares().threads(); }
+  void record_time(const char* stage, const Matrix* matrix = nullptr) {
+    profile_.record(stage, matrix);
+  }
   const Batch& batch() const { return *batch_; }
   int rows() const { return rows_; }
 
@@ -54,7 +59,7 @@ class ForwardPass {
   Rows operator[](Rotary rotary) const { return rotary_tables_[rotary.index]; }
 
   const KvCache& cache(int group) const { return state_.caches()[group]; }
-  const AttentionPlan& attention_plan(int group, int query_heads);
+  AttentionPlan& attention_plan(int group, int query_heads);
   const std::vector<RecurrentTask>& recurrent_tasks() const { return recurrent_tasks_; }
 
   // A recurrent op runs these before its tasks, and then keeps each of its inputs.
@@ -62,21 +67,9 @@ class ForwardPass {
   int replayed_rows() const { return replayed_rows_; }
   void keep_guess_inputs(const KeptView& kept);
 
-  // Calls body(row) or body(row, thread) for each row.
-  template <class Body>
-  void for_each_row(int rows, const Body& body) {
-    const int tasks = std::min(ceil_div(rows, kRowsPerTask), 4 * pool_.size());
-    pool_.for_each(tasks, [&](int task, [[maybe_unused]] int thread) {
-      const int end = split_point(rows, tasks, task + 1);
-      for (int row = split_point(rows, tasks, task); row < end; ++row) {
-        if constexpr (std::is_invocable_v<Body, int>) {
-          body(row);
-        } else {
-          body(row, thread);
-        }
-      }
-    });
-  }
+  // Has body(row, thread) called for each row, once something needs the result.
+  void queue_rows(std::function<void(int, int)> body) { queued_.push_back(std::move(body)); }
+  void finish_rows();
 
   void reserve_thread_scratch(size_t bytes);
   template <class T = std::byte>
@@ -84,24 +77,29 @@ class ForwardPass {
     return reinterpret_cast<T*>(thread_scratch_ + thread * thread_scratch_bytes_);
   }
 
-  void multiply(Rows in, Product product);
-  // Runs many products as one job. `inputs` has the rows of each product in turn.
-  void multiply_all(std::span<const float* const> inputs, std::span<Product> products);
-  // Rows that last until the op ends. An op may hold two sets.
+  // Adds a product to the next call of `multiply`. Until then nothing may change its inputs or use
+  // its outputs.
+  void defer(Rows in, const Product& product) { deferred_.emplace_back(in, product); }
+  // The deferred product that writes these rows, if it is the only one and is not a stack.
+  const Product* only_deferred(Rows out) const;
+  void add_product(Inputs in, const Product& product) { multiplier_.add(in, product); }
+  // Runs the added products as one job.
+  void multiply_added(const char* stage, const Matrix& matrix, const OnOutputs& then = nullptr);
+  // The same, with the deferred products too.
+  void multiply(const char* stage, const Matrix& matrix, const OnOutputs& then = nullptr);
+  void multiply_deferred(const OnOutputs& then = nullptr);
+  // Rows that last until the op and the work that it queues are done. An op may hold two sets.
   Rows temporary_rows(int set, int rows, int width);
   // From here on the step keeps only the rows that yield an output, and only in these buffers.
   void select_output_rows(const std::vector<Buffer>& buffers);
   void sample(Rows in, const Matrix& head, float soft_cap);
 
  private:
-  using Clock = std::chrono::steady_clock;
-
-  // Fewer rows than this are quicker done at once than handed to other threads.
-  static constexpr int kRowsPerTask = 4;
-
+  template <class Body>
+  void for_each_row(int rows, bool is_quick, const Body& body);
   void lay_out(const Batch& batch);
   void plan_recurrence(const Batch::Span& span);
-  void multiply_parts(Rows in, const Product& product);
+  void prepare_inputs();
   Rows tabulate(const RotaryTable& rotary, Scratch& memory);
 
   Model& model_;
@@ -109,11 +107,15 @@ class ForwardPass {
   ThreadPool& pool_;
   const State& state_;
   std::vector<Sampler> samplers_;
+  Multiplier multiplier_;
+  Profile profile_;
+  std::vector<std::function<void(int, int)>> queued_;
+  std::vector<std::pair<Rows, Product>> deferred_;
 
   std::vector<Scratch> buffer_memory_, rotary_memory_;
   std::vector<Rows> buffers_, rotary_tables_;
   Scratch temporary_[2];
-  Scratch prepared_, part_sums_, gathered_, logit_memory_, thread_memory_;
+  Scratch logit_memory_, thread_memory_;
   std::vector<Scratch> partials_;  // For each KV group, as are the plans.
   std::byte* thread_scratch_ = nullptr;
   size_t thread_scratch_bytes_ = 0;
@@ -129,10 +131,6 @@ class ForwardPass {
   int replayed_rows_ = 0;
   HiddenStates hidden_;
   std::vector<Output> outputs_;
-
-  bool profiling_ = false;
-  Clock::time_point stage_start_;
-  std::map<std::string, double> profile_;
 };
 
 }  // namespace headway

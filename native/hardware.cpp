@@ -29,9 +29,12 @@ double best_rate(ThreadPool& pool, const Body& body) {
 
 }  // namespace
 
-std::array<double, 3> measure_hardware(const std::string& instruction_set, int threads) {
+std::array<double, 3> measure_hardware(const std::string& instruction_set,
+                                       const std::vector<Place>& places) {
   const Kernels& kernels = kernels_for(instruction_set);
-  ThreadPool pool(threads);
+  ThreadPool pool(places);
+  const ThreadPool::Visit visit(pool);
+  const int threads = pool.size();
   const Mapping memory(kBytes);
   const size_t share = kBytes / threads / kCacheLine * kCacheLine;
   pool.for_each(threads,

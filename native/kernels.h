@@ -69,6 +69,7 @@ struct AttentionTask {
   int end_segment = 0;
   bool stores = false;        // The task writes its own keys and values first.
   float* partials = nullptr;  // If set, each segment's result goes here, to be combined later.
+  int combine = -1;           // Then, the task that does so.
   const AttentionTask* following = nullptr;  // Likely this thread's next, so worth fetching.
 };
 
@@ -77,6 +78,7 @@ constexpr int partial_floats(int padded_dim) { return padded_dim + 16; }
 
 struct Kernels {
   int panel;
+  int strips;         // That `multiply_strips` can cut a panel into.
   bool signed_bytes;  // Whether 8-bit weights are stored as signed numbers.
 
   // `column` counts packed outputs. `row` has `depth` floats and is overwritten by `pack`.
@@ -88,9 +90,13 @@ struct Kernels {
   void (*prepare)(const Matrix& matrix, const float* in, int row, int rows, std::byte* prepared);
   // `totals` has room for `panel` floats a row.
   void (*multiply)(const Product& product, int panel, int first_row, int end_row, float* totals);
+  // The same results for some of a panel's strips, though not all. The matrix must not be gated.
+  void (*multiply_strips)(const Product& product, int panel, Range strips, float* totals);
 
   void (*rms_norm)(const float* in, const float* gain, int width, float epsilon, float* out,
                    bool accumulate);
+  // out += factor * in, for whole vectors.
+  void (*add_scaled)(const float* in, float factor, int width, float* out);
   // out = activation(in), as the gate of `factors` unless that is null. Writes `count` floats.
   void (*activate)(Activation activation, const float* in, const float* factors, int count,
                    float* out);
@@ -102,9 +108,11 @@ struct Kernels {
 
   void (*convolve)(const ConvolutionLayer& layer, const RecurrentTask& task, int first_channel,
                    int end_channel);
-  // `scratch` has room for `token_floats` a token, and then for `strip_floats`.
-  void (*delta_rule)(const DeltaLayer& layer, const RecurrentTask& task, int head, float* scratch);
-  void (*selective_scan)(const ScanLayer& layer, const RecurrentTask& task, int head,
+  // `scratch` has room for `token_floats` a token, and then for `strip_floats`. `values` are some
+  // of the head's padded values, in multiples of 32. A layer with a gain or gates needs them all.
+  void (*delta_rule)(const DeltaLayer& layer, const RecurrentTask& task, int head, Range values,
+                     float* scratch);
+  void (*selective_scan)(const ScanLayer& layer, const RecurrentTask& task, int head, Range values,
                          float* scratch);
 
   // Logits come in blocks of kRowAlignment.

@@ -7,6 +7,8 @@
 #include <new>
 #include <utility>
 
+#include "system.h"
+
 namespace headway {
 namespace {
 
@@ -15,15 +17,12 @@ constexpr size_t kArenaStep = size_t{256} << 20;
 
 }  // namespace
 
-Mapping::Mapping(size_t bytes, [[maybe_unused]] bool huge_pages)
-    : size_(round_up(bytes, kHugePage)) {
+Mapping::Mapping(size_t bytes, bool huge_pages) : size_(round_up(bytes, kHugePage)) {
   base_ = mmap(nullptr, size_ + kHugePage, PROT_READ | PROT_WRITE,
                MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (base_ == MAP_FAILED) throw std::bad_alloc();
   data_ = reinterpret_cast<std::byte*>(round_up(reinterpret_cast<size_t>(base_), kHugePage));
-#ifdef MADV_HUGEPAGE
-  madvise(data_, size_, huge_pages ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
-#endif
+  system::advise_huge_pages(data_, size_, huge_pages);
 }
 
 Mapping::Mapping(Mapping&& other) noexcept { *this = std::move(other); }
@@ -42,13 +41,13 @@ Mapping::~Mapping() {
 void Mapping::release(size_t offset, size_t bytes) {
   const size_t page = sysconf(_SC_PAGESIZE);
   const size_t first = round_up(offset, page), end = (offset + bytes) / page * page;
-  if (first < end) madvise(data_ + first, end - first, MADV_DONTNEED);
+  if (first < end) system::release_pages(data_ + first, end - first);
 }
 
 std::byte* Arena::allocate(size_t bytes) {
   bytes = round_up<size_t>(bytes, kCacheLine);
   if (mappings_.empty() || used_ + bytes > mappings_.back().size()) {
-    mappings_.emplace_back(std::max(bytes, kArenaStep));
+    mappings_.emplace_back(std::max(bytes, kArenaStep), huge_pages_);
     used_ = 0;
   }
   return mappings_.back().data() + std::exchange(used_, used_ + bytes);

@@ -30,9 +30,12 @@ class Mapping {
 // Lays allocations end to end, so that small matrices share huge pages.
 class Arena {
  public:
+  explicit Arena(bool huge_pages) : huge_pages_(huge_pages) {}
+
   std::byte* allocate(size_t bytes);
 
  private:
+  bool huge_pages_;
   std::vector<Mapping> mappings_;
   size_t used_ = 0;
 };

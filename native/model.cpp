@@ -2,9 +2,8 @@
 
 namespace headway {
 
-Model::Model(const std::string& instruction_set, int threads)
-    : kernels_(kernels_for(instruction_set)),
-      shared_(std::make_shared<Shared>(kernels_, threads)) {}
+Model::Model(const std::string& instruction_set, const std::vector<Place>& places)
+    : kernels_(kernels_for(instruction_set)), shared_(std::make_shared<Shared>(kernels_, places)) {}
 
 void Model::add_kv_group(int heads, int head_dim, int vectors, int window) {
   require(vectors == 1 || vectors == 2, "a token has a key and a value, or one latent");

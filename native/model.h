@@ -30,7 +30,8 @@ struct KvLayer {
 class Model {
  public:
   Model(Model&&) = default;
-  Model(const std::string& instruction_set, int threads);
+  // Each place is a thread.
+  Model(const std::string& instruction_set, const std::vector<Place>& places);
 
   // Another program on the same threads, which may use the same matrices.
   static Model beside(const Model& other) { return Model(other.kernels_, other.shared_); }
@@ -63,7 +64,8 @@ class Model {
   friend class Runner;
 
   struct Shared {
-    Shared(const Kernels& kernels, int threads) : pool(threads), weights(kernels, pool) {}
+    Shared(const Kernels& kernels, const std::vector<Place>& places)
+        : pool(places), weights(kernels, pool) {}
 
     ThreadPool pool;
     Weights weights;

@@ -61,6 +61,10 @@ void place(Weights& weights, int matrix,
   weights.place(matrix, {data, memory.size()}, !std::is_const_v<Byte>, owner);
 }
 
+void make_model(Model* model, const std::string& instruction_set, int threads) {
+  new (model) Model(instruction_set, anywhere(threads));
+}
+
 std::vector<std::string> gguf_type_names() {
   std::vector<std::string> names;
   for (const GgufType& type : gguf_types()) names.push_back(type.name);
@@ -101,8 +105,11 @@ void bind_model(nb::module_& m) {
       .def("pack_grouped", pack_grouped)
       .def("unpack", &Weights::unpack);
 
+  nb::class_<Place>(m, "Place").def(nb::init<std::vector<int>, int, float, bool>());
+
   nb::class_<Model>(m, "Model")
-      .def(nb::init<const std::string&, int>())
+      .def(nb::init<const std::string&, const std::vector<Place>&>())
+      .def("__init__", make_model)
       .def("beside", &Model::beside)
       .def_prop_ro("weights", &Model::weights)
       .def("add_kv_group", &Model::add_kv_group)

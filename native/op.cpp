@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include "forward_pass.h"
+
 namespace headway {
 namespace {
 
@@ -12,6 +14,13 @@ std::map<std::string, OpFactory>& factories() {
 }
 
 }  // namespace
+
+void RowOp::run(ForwardPass& pass) const {
+  pass.reserve_thread_scratch(sizeof(float) * scratch_floats_);
+  pass.queue_rows([this, &pass](int row, int thread) {
+    run_row(pass, row, pass.thread_scratch<float>(thread));
+  });
+}
 
 void register_op(const std::string& name, OpFactory factory) { factories()[name] = factory; }
 

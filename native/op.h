@@ -44,6 +44,21 @@ class Op {
  public:
   virtual ~Op() = default;
   virtual void run(ForwardPass& pass) const = 0;
+  // Whether the work that earlier ops have queued for each row must be done before `run` is called.
+  virtual bool needs_rows_done() const { return true; }
+};
+
+// An op in which no row depends on another. A run of these, and the preparation of the product that
+// follows them, is one job: each thread takes its rows through them all.
+class RowOp : public Op {
+ public:
+  void run(ForwardPass& pass) const final;
+  bool needs_rows_done() const final { return false; }
+
+ protected:
+  virtual void run_row(const ForwardPass& pass, int row, float* scratch) const = 0;
+
+  size_t scratch_floats_ = 0;
 };
 
 using OpFactory = std::unique_ptr<Op> (*)(Fields&, Model&);

@@ -12,12 +12,11 @@ Runner::Runner(Model& model, std::vector<int> pages, int page_tokens, bool int8_
       pass_(model, state_) {}
 
 std::vector<Output> Runner::step(const StepInput& input) {
-  pass_.start_timing();
+  profile().start_step();
+  const ThreadPool::Visit visit(pool_);
   const Batch batch(input, slots_, model_.vocabulary_, state_.pool(), state_.caches());
   state_.touch_ahead(batch, pool_);
-  std::vector<Output> outputs = pass_.run(batch);
-  pool_.rest();
-  return outputs;
+  return pass_.run(batch);
 }
 
 }  // namespace headway

@@ -23,7 +23,7 @@ class Runner {
 
   HiddenStates& hidden_states() { return pass_.hidden_states(); }
   std::vector<float> last_logits() const { return pass_.last_logits(); }
-  std::map<std::string, double> take_profile(bool enabled) { return pass_.take_profile(enabled); }
+  Profile& profile() { return pass_.profile(); }
 
  private:
   Model& model_;

@@ -1,55 +1,27 @@
 #include "thread_pool.h"
 
-#include <chrono>
+#include <algorithm>
+#include <bit>
 
 namespace headway {
 namespace {
 
-// Longer than the usual wait for a sibling's last task, far shorter than a scheduler's time slice.
-constexpr auto kSpinTime = std::chrono::microseconds(200);
-constexpr int kMaxThreads = 1024;
+constexpr int kTeamSize = 16;
+// A worker steals from no more teams than this, so its cost in a job does not grow with the pool.
+constexpr int kTeamsInReach = 4;
 
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
+// In a run's bounds, where it cannot be confused with that of another job.
+constexpr uint64_t kOwnerOnly = uint64_t{1} << 63;
 
 }  // namespace
 
-template <class Ready>
-void ThreadPool::Signal::wait(const Ready& ready, const std::atomic<bool>& skip_spinning) {
-  if (ready()) return;
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-  do {
-    for (int spin = 0; spin < 32; ++spin) {
-      if (ready()) return;
-      relax();
-    }
-  } while (!skip_spinning.load(std::memory_order_relaxed) &&
-           std::chrono::steady_clock::now() < deadline);
-  std::unique_lock lock(mutex_);
-  ++sleepers_;
-  wake_.wait(lock, ready);
-  --sleepers_;
-}
-
-void ThreadPool::Signal::notify() {
-  if (sleepers_ == 0) return;
-  // Taking the lock waits out a sleeper that is between its last check and its sleep.
-  mutex_.lock();
-  mutex_.unlock();
-  wake_.notify_all();
-}
-
-ThreadPool::ThreadPool(int threads) {
-  require(threads >= 1 && threads <= kMaxThreads, "the thread count must be from 1 to 1024");
-  runs_ = std::vector<Run>(threads);
+ThreadPool::ThreadPool(const std::vector<Place>& places)
+    : shares_(places), affinity_(places), runs_(places.size()) {
+  form_teams();
   try {
-    for (int thread = 1; thread < threads; ++thread) {
+    for (int thread = 1; thread < size(); ++thread) {
       workers_.emplace_back([this, thread] { work(thread); });
+      affinity_.add_worker(thread, workers_.back().native_handle());
     }
   } catch (...) {
     stop();
@@ -66,50 +38,136 @@ void ThreadPool::stop() {
   for (std::thread& worker : workers_) worker.join();
 }
 
-void ThreadPool::run(int tasks, const void* context, Call call) {
+void ThreadPool::form_teams() {
+  const auto teams_in = [&](int node) {
+    return ceil_div(shares_.threads_of(node).size(), kTeamSize);
+  };
+  int count = 0;
+  for (int node = 0; node < shares_.nodes(); ++node) count += teams_in(node);
+  teams_ = std::vector<Team>(count);
+  for (int node = 0, index = 0; node < shares_.nodes(); ++node) {
+    for (int part = 0; part < teams_in(node); ++part, ++index) {
+      teams_[index].members = shares_.threads_of(node).part(teams_in(node), part);
+      teams_[index].node = node;
+      team_of_.resize(teams_[index].members.end, index);
+    }
+  }
+  for (int index = 0; index < count; ++index) {
+    Team& team = teams_[index];
+    for (int step = 0; step < count; ++step) team.neighbours.push_back((index + step) % count);
+    std::stable_partition(team.neighbours.begin(), team.neighbours.end(),
+                          [&](int other) { return teams_[other].node == team.node; });
+  }
+}
+
+void ThreadPool::trace(int threads) {
+  traced_shares_.reset();
+  if (threads != 0) traced_shares_.emplace(anywhere(threads));
+}
+
+void ThreadPool::run(std::span<const Range> runs, bool steals, const void* context, Call call) {
+  if (size() == 1 || traced_shares_) return run_alone(runs, context, call);
   context_ = context;
   call_ = call;
   resting_.store(false, std::memory_order_relaxed);
-  unfinished_.store(tasks, std::memory_order_relaxed);
-  for (int thread = 0; thread < size(); ++thread) {
-    const uint64_t begin = split_point(tasks, size(), thread);
-    const uint64_t end = split_point(tasks, size(), thread + 1);
-    runs_[thread].bounds.store(end << 32 | begin, std::memory_order_release);
+  for (Team& team : teams_) {
+    const auto [first, end] = team.members;
+    uint32_t open = 0;
+    int tasks = 0;
+    for (int thread = first; thread < end; ++thread) {
+      open |= uint32_t{runs[thread].size() > 0} << (thread - first);
+      tasks += runs[thread].size();
+    }
+    team.open.store(open, std::memory_order_relaxed);
+    team.unfinished.store(tasks, std::memory_order_relaxed);
+    for (int thread = first; thread < end; ++thread) {
+      const uint64_t bounds = static_cast<uint64_t>(runs[thread].end) << 32 | runs[thread].first;
+      runs_[thread].bounds.store(bounds | (steals ? 0 : kOwnerOnly), std::memory_order_release);
+    }
   }
   ++job_;
   started_.notify();
   drain(0);
-  finished_.wait([this] { return unfinished_ == 0; }, resting_);
+  join();
 }
 
-int ThreadPool::claim(int owner, bool from_front) {
+void ThreadPool::run_alone(std::span<const Range> runs, const void* context, Call call) {
+  using Clock = std::chrono::steady_clock;
+  JobTimes times;
+  Clock::time_point last = traced_shares_ ? Clock::now() : Clock::time_point{};
+  for (int owner = 0; owner < std::ssize(runs); ++owner) {
+    for (int task = runs[owner].first; task < runs[owner].end; ++task) {
+      call(context, task, owner, 0);
+      if (!traced_shares_) continue;
+      const Clock::time_point now = Clock::now();
+      times.push_back(std::chrono::duration<float>(now - std::exchange(last, now)).count());
+    }
+  }
+  if (traced_shares_) traced_jobs_.push_back(std::move(times));
+}
+
+void ThreadPool::join() {
+  const auto done = [this] {
+    return std::all_of(teams_.begin(), teams_.end(), [](Team& team) { return !team.unfinished; });
+  };
+  Affinity::Watch watch;
+  int borrower = 0;
+  const auto keeps_core = [&] { return (borrower = affinity_.lend_core(watch)) == 0; };
+  if (wait_awake(affinity_.crowded(), done, keeps_core)) return;
+  finished_.sleep_until(done);
+  if (borrower) affinity_.send_home(borrower);
+}
+
+// Returns how many tasks it did.
+int ThreadPool::drain_run(Team& team, int owner, int thread) {
+  // A slower thief leaves what the owner would finish sooner. The caller must take anything.
+  const float least = thread == 0 ? 1 : shares_.speed(owner) / shares_.speed(thread);
   std::atomic<uint64_t>& bounds = runs_[owner].bounds;
-  uint64_t seen = bounds.load(std::memory_order_relaxed);
-  for (;;) {
-    const int next = static_cast<int>(seen & 0xffffffff), end = static_cast<int>(seen >> 32);
-    if (next >= end) return -1;
-    const uint64_t rest = from_front ? seen + 1 : seen - (uint64_t{1} << 32);
-    if (bounds.compare_exchange_weak(seen, rest)) return from_front ? next : end - 1;
+  int done = 0;
+  for (uint64_t seen = bounds.load(std::memory_order_relaxed);;) {
+    const int task = static_cast<int>(seen & 0xffffffff);
+    const int left = static_cast<int>((seen & ~kOwnerOnly) >> 32) - task;
+    if (left < least || (seen & kOwnerOnly && owner != thread)) return done;
+    if (!bounds.compare_exchange_weak(seen, seen + 1)) continue;
+    // A claimed task keeps its job open, so the team's bits, call_ and context_ are that job's.
+    if (left == 1) team.open.fetch_and(~(1u << (owner - team.members.first)));
+    call_(context_, task, owner, thread);
+    ++done;
+    seen = bounds.load(std::memory_order_relaxed);
   }
 }
 
 void ThreadPool::drain(int thread) {
-  int done = 0;
-  for (int offset = 0; offset < size(); ++offset) {
-    // A claimed task keeps its job open, so call_ and context_ are that job's.
-    for (int task; (task = claim((thread + offset) % size(), offset == 0)) >= 0; ++done) {
-      call_(context_, task, thread);
+  Team& own = teams_[team_of_[thread]];
+  const int seat = thread - own.members.first, teams = static_cast<int>(teams_.size());
+  int done = drain_run(own, thread, thread);
+  for (int step = 0; step < (thread == 0 ? teams : std::min(teams, kTeamsInReach)); ++step) {
+    Team& team = teams_[own.neighbours[step]];
+    for (uint32_t untried = ~0u; (untried &= team.open.load(std::memory_order_relaxed));) {
+      // Each thief starts after its own seat, so that thieves spread over the runs.
+      const int member = (seat + std::countr_zero(std::rotr(untried, seat))) % 32;
+      untried &= ~(1u << member);
+      done += drain_run(team, team.members.first + member, thread);
     }
+    if (done && team.unfinished.fetch_sub(done) == done) finished_.notify();
+    done = 0;
   }
-  if (done && unfinished_.fetch_sub(done) == done) finished_.notify();
 }
 
 void ThreadPool::work(int thread) {
   for (uint64_t seen = 0;;) {
-    started_.wait([&] { return job_ != seen; }, resting_);
+    const auto started = [&] { return job_ != seen; };
+    Affinity::Watch watch;
+    const auto stay_awake = [&] {
+      if (!finished_.has_sleepers()) affinity_.watch_caller(thread, watch);
+      return !resting_.load(std::memory_order_relaxed);
+    };
+    if (!wait_awake(affinity_.crowded(), started, stay_awake)) started_.sleep_until(started);
     seen = job_;
     if (stopping_) return;
+    affinity_.start_work(thread);
     drain(thread);
+    affinity_.end_work(thread);
   }
 }
 

@@ -1,78 +1,113 @@
 #pragma once
 
-#include <atomic>
-#include <condition_variable>
-#include <mutex>
-#include <thread>
-#include <vector>
+#include <optional>
+#include <span>
+#include <utility>
 
-#include "base.h"
+#include "affinity.h"
+#include "waiting.h"
 
 namespace headway {
 
 // Persistent workers that help the calling thread through numbered tasks.
 //
-// Each thread starts on a contiguous run of tasks, which keeps its prefetches useful, and then
-// steals from the ends of the others' runs. A job ends when its tasks are done, not when every
-// worker has turned up, so a worker that has lost its core holds nobody back.
+// Each thread starts on a contiguous run of tasks, which keeps its prefetches useful and its reads
+// on its own NUMA node, and then steals from the runs of a few teams nearby. A job ends when its
+// tasks are done, not when every worker has turned up, so an absent worker holds nobody back.
 class ThreadPool {
  public:
-  explicit ThreadPool(int threads);
+  // The seconds that each task of a job took.
+  using JobTimes = std::vector<float>;
+
+  // Keeps the calling thread in its place for a series of jobs.
+  class Visit {
+   public:
+    explicit Visit(ThreadPool& pool) : affinity_(pool.affinity_) { affinity_.caller_enters(); }
+    Visit(const Visit&) = delete;
+    ~Visit() { affinity_.caller_leaves(); }
+
+   private:
+    Affinity& affinity_;
+  };
+
+  // The caller has the first place.
+  explicit ThreadPool(const std::vector<Place>& places);
   ~ThreadPool();
 
-  int size() const { return static_cast<int>(runs_.size()); }
+  int size() const { return shares_.threads(); }
+  // What work should be cut for: the pool's own threads, unless it is tracing.
+  const Shares& shares() const { return traced_shares_ ? *traced_shares_ : shares_; }
 
   // Calls body(task, thread) for each task. The body must not throw.
   template <class Body>
   void for_each(int tasks, const Body& body) {
-    if (tasks <= 1 || size() == 1) {
-      for (int task = 0; task < tasks; ++task) body(task, 0);
+    if (tasks <= 1) {
+      if (tasks == 1) body(0, 0);
       return;
     }
-    run(tasks, &body, [](const void* context, int task, int thread) {
-      (*static_cast<const Body*>(context))(task, thread);
+    shares().divide_tasks(tasks, even_runs_);
+    for_each_in(even_runs_, [&](int task, int, int thread) { body(task, thread); });
+  }
+
+  // Calls body(task, owner, thread) for each task of each run. Every thread owns one run.
+  template <class Body>
+  void for_each_in(std::span<const Range> runs, const Body& body, bool steals = true) {
+    run(runs, steals, &body, [](const void* context, int task, int owner, int thread) {
+      (*static_cast<const Body*>(context))(task, owner, thread);
     });
   }
 
-  // Sends the workers to sleep at once, leaving their cores to other threads.
+  // Sends the workers to sleep at once, for when no job will follow soon.
   void rest() { resting_.store(true, std::memory_order_relaxed); }
 
+  // From now on work is cut for this many threads, but the caller does and times every task, so
+  // that the times do not depend on the cores at hand. Zero ends that.
+  void trace(int threads);
+  std::vector<JobTimes> take_traced_jobs() { return std::exchange(traced_jobs_, {}); }
+
  private:
-  using Call = void (*)(const void* context, int task, int thread);
+  using Call = void (*)(const void* context, int task, int owner, int thread);
 
   struct alignas(kCacheLine) Run {
     std::atomic<uint64_t> bounds{0};  // The next task in the low half, the end in the high half.
   };
 
-  // Lets threads wait for a condition on atomics: spinning first, then asleep.
-  class Signal {
-   public:
-    template <class Ready>
-    void wait(const Ready& ready, const std::atomic<bool>& skip_spinning);
-    void notify();
-
-   private:
-    std::atomic<int> sleepers_{0};
-    std::mutex mutex_;
-    std::condition_variable wake_;
+  // A few threads of one node. No counter is shared more widely, so no cache line is fought over.
+  struct alignas(kCacheLine) Team {
+    std::atomic<uint32_t> open{0};  // A bit for each member whose run has unclaimed tasks.
+    std::atomic<int> unfinished{0};
+    alignas(kCacheLine) Range members;
+    int node;
+    std::vector<int> neighbours;  // Every team, nearest first.
   };
 
-  void run(int tasks, const void* context, Call call);
-  int claim(int owner, bool from_front);
+  void form_teams();
+  void run(std::span<const Range> runs, bool steals, const void* context, Call call);
+  void run_alone(std::span<const Range> runs, const void* context, Call call);
+  void join();
+  int drain_run(Team& team, int owner, int thread);
   void drain(int thread);
   void work(int thread);
   void stop();
 
+  Shares shares_;
+  Affinity affinity_;
   std::vector<Run> runs_;
+  std::vector<Team> teams_;
+  std::vector<int> team_of_;
   std::vector<std::thread> workers_;
+
+  alignas(kCacheLine) std::vector<Range> even_runs_;
+  std::optional<Shares> traced_shares_;
+  std::vector<JobTimes> traced_jobs_;
+
   alignas(kCacheLine) std::atomic<uint64_t> job_{0};
   const void* context_ = nullptr;
   Call call_ = nullptr;
   std::atomic<bool> resting_{true};
   std::atomic<bool> stopping_{false};
-  alignas(kCacheLine) std::atomic<int> unfinished_{0};
   alignas(kCacheLine) Signal started_;
-  Signal finished_;
+  alignas(kCacheLine) Signal finished_;
 };
 
 }  // namespace headway

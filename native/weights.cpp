@@ -115,14 +115,41 @@ void Weights::place(int index, std::span<std::byte> memory, bool writable,
 
 void Weights::detach(int index) { place(index, {}, true, nullptr); }
 
+// The system puts a page on the NUMA node of the thread that first writes it. So each node's
+// threads write the panels that they will multiply: with zeros, or with a copy if the matrix has
+// data.
+void Weights::allocate(Matrix& matrix) {
+  const std::byte* old = std::exchange(matrix.data, arena_.allocate(matrix.bytes()));
+  const Shares& shares = pool_.shares();
+  if (shares.nodes() == 1) return;
+  std::vector<Range> runs;
+  shares.divide_tasks(matrix.panels(), runs);
+  const size_t bytes = matrix.bytes_before(matrix.depth);
+  const auto write = [&](int panel, int, int) {
+    if (old) {
+      std::memcpy(matrix.panel_data(panel), old + panel * bytes, bytes);
+    } else {
+      std::memset(matrix.panel_data(panel), 0, bytes);
+    }
+  };
+  const ThreadPool::Visit visit(pool_);
+  pool_.for_each_in(runs, write, /*steals=*/false);
+}
+
 const Matrix& Weights::with_memory(int index) {
   Matrix& matrix = entries_[checked(index)].matrix;
-  if (!matrix.data && matrix.parts.empty()) matrix.data = arena_.allocate(matrix.bytes());
+  if (!matrix.data && matrix.parts.empty()) allocate(matrix);
   return matrix;
 }
 
 const Matrix& Weights::use(int index) {
-  entries_[checked(index)].in_use = true;
+  Entry& entry = entries_[checked(index)];
+  entry.in_use = true;
+  // A file's pages lie on whichever node first read them.
+  if (entry.owner && !entry.writable && pool_.shares().nodes() > 1) {
+    allocate(entry.matrix);
+    entry.owner = nullptr;
+  }
   return with_memory(index);
 }
 

@@ -20,7 +20,9 @@ struct Destination {
 
 class Weights {
  public:
-  Weights(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
+  // A huge page is larger than a NUMA node's part of most matrices.
+  Weights(const Kernels& kernels, ThreadPool& pool)
+      : kernels_(kernels), pool_(pool), arena_(pool.shares().nodes() == 1) {}
   Weights(const Weights&) = delete;
 
   // Each of these returns the new matrix's index. It takes no memory until it is packed or used.
@@ -66,6 +68,7 @@ class Weights {
   int add_quantised(int outputs, int inputs, bool gated, std::vector<int> input_order,
                     const Quantisation& quantisation);
   size_t checked(int index) const;
+  void allocate(Matrix& matrix);
   const Matrix& with_memory(int index);
   const Matrix& to_pack(Destination to, int count);
   void copy_floats(const Matrix& matrix, Destination to, const uint8_t* rows, int count);

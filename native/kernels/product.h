@@ -18,9 +18,10 @@ HEADWAY_INLINE float input_reach(const float* values, int count) {
   return max_of(largest);
 }
 
-inline void finish_row(const Product& product, int panel, int row, const float* totals) {
-  Floats sums[kTileVectors];
-  for (int v = 0; v < kTileVectors; ++v) {
+HEADWAY_INLINE void finish_row(const Product& product, int panel, int row, const float* totals,
+                               Range vectors = {0, kTileVectors}) {
+  Floats sums[kTileVectors] = {};
+  for (int v = vectors.first; v < vectors.end; ++v) {
     sums[v] = load(totals + v * kLanes);
     if (product.bias) sums[v] += load(product.bias + panel * kPanel + v * kLanes);
   }
@@ -31,8 +32,8 @@ inline void finish_row(const Product& product, int panel, int row, const float* 
     }
     return;
   }
-  float* out = product.out[row] + panel * kPanel;
-  for (int v = 0; v < kTileVectors; ++v, out += kLanes) {
+  float* out = product.out[row] + panel * kPanel + vectors.first * kLanes;
+  for (int v = vectors.first; v < vectors.end; ++v, out += kLanes) {
     if (product.epilogue == Epilogue::activate) sums[v] = activated(product.activation, sums[v]);
     store(out, product.epilogue == Epilogue::add ? sums[v] + load(out) : sums[v]);
   }

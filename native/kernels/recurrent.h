@@ -127,13 +127,13 @@ HEADWAY_INLINE void step_strip(float* strip, int keys, int column, const HeadTok
 
 // Takes one head's state through the task's tokens, and leaves their outputs in `scratch`.
 template <class Layer>
-void recur(const Layer& layer, const RecurrentTask& task, int head, float* scratch) {
+void recur(const Layer& layer, const RecurrentTask& task, int head, Range columns, float* scratch) {
   const StateShape& shape = layer.shape;
   const int keys = shape.padded_keys(), values = shape.padded_values();
   for (int token = 0; token < task.tokens; ++token) {
     read_token(layer, task.first_row + token, head, {shape, scratch, token});
   }
-  for (int column = 0; column < values; column += kStrip) {
+  for (int column = columns.first; column < columns.end; column += kStrip) {
     const size_t offset = layer.state_offset + (size_t{1} * head * values + column) * keys;
     float* strip = task.state + offset;
     if (task.fresh) std::fill_n(strip, keys * kStrip, 0.0f);
@@ -151,20 +151,23 @@ void recur(const Layer& layer, const RecurrentTask& task, int head, float* scrat
   }
 }
 
-void selective_scan(const ScanLayer& layer, const RecurrentTask& task, int head, float* scratch) {
-  recur(layer, task, head, scratch);
+void selective_scan(const ScanLayer& layer, const RecurrentTask& task, int head, Range columns,
+                    float* scratch) {
+  recur(layer, task, head, columns, scratch);
   const int dim = layer.shape.value_dim;
   const float skip = layer.skip[head];
   for (int index = 0; index < task.tokens; ++index) {
     const int row = task.first_row + index;
     const float *read = HeadToken(layer.shape, scratch, index).value, *in = layer.values(row, head);
     float* out = layer.out[row] + head * dim;
-    for (int i = 0; i < dim; ++i) out[i] = read[i] + skip * in[i];
+    for (int i = columns.first; i < std::min(columns.end, dim); ++i)
+      out[i] = read[i] + skip * in[i];
   }
 }
 
-void delta_rule(const DeltaLayer& layer, const RecurrentTask& task, int head, float* scratch) {
-  recur(layer, task, head, scratch);
+void delta_rule(const DeltaLayer& layer, const RecurrentTask& task, int head, Range columns,
+                float* scratch) {
+  recur(layer, task, head, columns, scratch);
   const StateShape& shape = layer.shape;
   for (int index = 0; index < task.tokens; ++index) {
     const int row = task.first_row + index, first = head * shape.value_dim;
@@ -172,7 +175,8 @@ void delta_rule(const DeltaLayer& layer, const RecurrentTask& task, int head, fl
     if (layer.gain) rms_norm(value, layer.gain, shape.value_dim, layer.epsilon, value, false);
     if (layer.gates)
       activate(Activation::silu, layer.gates(row, head), value, shape.value_dim, value);
-    std::copy_n(value, shape.value_dim, layer.out[row] + first);
+    std::copy(value + columns.first, value + std::min(columns.end, shape.value_dim),
+              layer.out[row] + first + columns.first);
   }
 }
 

@@ -21,6 +21,10 @@ void rms_norm(const float* in, const float* gain, int width, float epsilon, floa
   }
 }
 
+void add_scaled(const float* in, float factor, int width, float* out) {
+  for (int i = 0; i < width; i += kLanes) store(out + i, load(out + i) + load(in + i) * factor);
+}
+
 void activate(Activation activation, const float* in, const float* factors, int count, float* out) {
   for (int i = 0; i < count; i += kLanes) {
     const Floats x = load(in + i);

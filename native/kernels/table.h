@@ -7,12 +7,14 @@
 #include "kernels/probe.h"
 #include "kernels/recurrent.h"
 #include "kernels/rowwise.h"
+#include "kernels/strips.h"
 
 namespace headway {
 namespace {
 
 constexpr Kernels kTable = {
     .panel = kPanel,
+    .strips = kTileVectors,
     .signed_bytes = kWeightOffset == 0,
     .widen = widen,
     .pack = pack,
@@ -20,7 +22,9 @@ constexpr Kernels kTable = {
     .prepared_bytes = prepared_bytes,
     .prepare = prepare,
     .multiply = multiply,
+    .multiply_strips = multiply_strips,
     .rms_norm = rms_norm,
+    .add_scaled = add_scaled,
     .activate = activate,
     .attention_scratch_bytes = attention_scratch_bytes,
     .store_kv = store_kv,

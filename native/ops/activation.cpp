@@ -8,28 +8,25 @@ void scale(float* values, int count, float factor) {
   for (int i = 0; i < count; ++i) values[i] *= factor;
 }
 
-class Activate : public Op {
+class Activate : public RowOp {
  public:
   Activate(Fields& fields, Model&)
       : view_(fields.view("view")), activation_(fields.activation("activation")) {}
 
-  void run(ForwardPass& pass) const override {
+ private:
+  void run_row(const ForwardPass& pass, int row, float*) const override {
     const Heads heads = pass[view_];
-    pass.for_each_row(pass.rows(), [&](int row) {
-      for (int head = 0; head < view_.heads; ++head) {
-        float* x = heads(row, head);
-        pass.kernels().activate(activation_, x, nullptr, view_.head_dim, x);
-      }
-    });
-    pass.record_time("activation");
+    for (int head = 0; head < view_.heads; ++head) {
+      float* x = heads(row, head);
+      pass.kernels().activate(activation_, x, nullptr, view_.head_dim, x);
+    }
   }
 
- private:
   View view_;
   Activation activation_;
 };
 
-class Gate : public Op {
+class Gate : public RowOp {
  public:
   Gate(Fields& fields, Model&)
       : values_(fields.view("values")),
@@ -40,59 +37,51 @@ class Gate : public Op {
             "the gates do not fit their values or their target");
   }
 
-  void run(ForwardPass& pass) const override {
+ private:
+  void run_row(const ForwardPass& pass, int row, float*) const override {
     const Heads values = pass[values_], gates = pass[gates_];
     const int dim = values_.head_dim;
-    pass.for_each_row(pass.rows(), [&](int row) {
-      for (int head = 0; head < values_.heads; ++head) {
-        float* out = pass[target_][row] + head * dim;
-        pass.kernels().activate(activation_, gates(row, head), values(row, head), dim, out);
-      }
-    });
-    pass.record_time("activation");
+    for (int head = 0; head < values_.heads; ++head) {
+      float* out = pass[target_][row] + head * dim;
+      pass.kernels().activate(activation_, gates(row, head), values(row, head), dim, out);
+    }
   }
 
- private:
   View values_, gates_;
   Buffer target_;
   Activation activation_;
 };
 
-class ScaleRows : public Op {
+class ScaleRows : public RowOp {
  public:
   ScaleRows(Fields& fields, Model&)
       : buffer_(fields.buffer("buffer")), factors_(fields.buffer("factors")) {
     require(factors_.width == 1, "each row needs one factor");
   }
 
-  void run(ForwardPass& pass) const override {
-    pass.for_each_row(pass.rows(), [&](int row) {
-      scale(pass[buffer_][row], buffer_.width, pass[factors_][row][0]);
-    });
-    pass.record_time("activation");
+ private:
+  void run_row(const ForwardPass& pass, int row, float*) const override {
+    scale(pass[buffer_][row], buffer_.width, pass[factors_][row][0]);
   }
 
- private:
   Buffer buffer_, factors_;
 };
 
-class Scale : public Op {
+class Scale : public RowOp {
  public:
   Scale(Fields& fields, Model&)
       : buffer_(fields.buffer("buffer")), factor_(fields.number("factor")) {}
 
-  void run(ForwardPass& pass) const override {
-    pass.for_each_row(pass.rows(),
-                      [&](int row) { scale(pass[buffer_][row], buffer_.width, factor_); });
-    pass.record_time("activation");
+ private:
+  void run_row(const ForwardPass& pass, int row, float*) const override {
+    scale(pass[buffer_][row], buffer_.width, factor_);
   }
 
- private:
   Buffer buffer_;
   float factor_;
 };
 
-class ScaleByPosition : public Op {
+class ScaleByPosition : public RowOp {
  public:
   ScaleByPosition(Fields& fields, Model& model)
       : view_(fields.view("view")),
@@ -102,18 +91,15 @@ class ScaleByPosition : public Op {
     model.require_every_row();
   }
 
-  void run(ForwardPass& pass) const override {
-    pass.for_each_row(pass.rows(), [&](int row) {
-      const float periods = static_cast<float>(pass.batch().positions[row] / period_);
-      const float factor = 1 + strength_ * std::log1p(periods);
-      for (int head = 0; head < view_.heads; ++head) {
-        scale(pass[view_](row, head), view_.head_dim, factor);
-      }
-    });
-    pass.record_time("activation");
+ private:
+  void run_row(const ForwardPass& pass, int row, float*) const override {
+    const float periods = static_cast<float>(pass.batch().positions[row] / period_);
+    const float factor = 1 + strength_ * std::log1p(periods);
+    for (int head = 0; head < view_.heads; ++head) {
+      scale(pass[view_](row, head), view_.head_dim, factor);
+    }
   }
 
- private:
   View view_;
   float strength_;
   int period_;

@@ -37,7 +37,7 @@ class AttentionOp : public Op {
 
   void attend(ForwardPass& pass, const AttentionLayer& layer, bool only_outputs = false) const {
     const Kernels& kernels = pass.kernels();
-    const AttentionPlan& plan = pass.attention_plan(layer_.group, queries_.heads);
+    AttentionPlan& plan = pass.attention_plan(layer_.group, queries_.heads);
     pass.reserve_thread_scratch(kernels.attention_scratch_bytes(*layer.cache, plan.most_queries));
     const auto run_all = [&](const std::vector<AttentionTask>& tasks, auto kernel) {
       pass.pool().for_each(static_cast<int>(tasks.size()), [&](int task, int thread) {
@@ -46,8 +46,14 @@ class AttentionOp : public Op {
     };
     if (layer.keys) run_all(plan.stores, kernels.store_kv);
     pass.record_time("store kv");
-    run_all(only_outputs ? plan.attends_for_outputs : plan.attends, kernels.attend);
-    run_all(plan.combines, kernels.combine);
+    const auto attend_part = [&](const AttentionLayer&, const AttentionTask& task,
+                                 std::byte* scratch) {
+      kernels.attend(layer, task, scratch);
+      if (task.partials && plan.finish_part(task.combine)) {
+        kernels.combine(layer, plan.combines[task.combine], scratch);
+      }
+    };
+    run_all(only_outputs ? plan.attends_for_outputs : plan.attends, attend_part);
     pass.record_time("attention");
   }
 

@@ -4,7 +4,8 @@
 namespace headway {
 namespace {
 
-constexpr int kChannelsPerTask = 512;
+constexpr int kMostChannelsPerTask = 512;
+constexpr int kTasksPerThread = 2;
 
 class Convolution : public Op {
  public:
@@ -30,6 +31,9 @@ class Convolution : public Op {
     kept_ = model.keep_for_replay(source_);
   }
 
+  // A deferred product's preparation joins the queued rows.
+  bool needs_rows_done() const override { return false; }
+
   void run(ForwardPass& pass) const override {
     const ConvolutionLayer layer{.channels = padded_channels_,
                                  .taps = taps_,
@@ -39,6 +43,9 @@ class Convolution : public Op {
                                  .in = pass[source_].rows,
                                  .out = pass[target_],
                                  .silu = silu_};
+    if (can_follow_product(pass)) return follow_product(pass, layer);
+    pass.multiply_deferred();
+    pass.finish_rows();
     const std::vector<Replay>& replays = pass.replays();
     const Rows unused = pass.temporary_rows(0, pass.replayed_rows(), target_.width);
     for_each_task(pass, replays.size(), [&](int index, int first, int end) {
@@ -56,13 +63,37 @@ class Convolution : public Op {
   }
 
  private:
+  // With few rows, each task of the product that writes the source has them all. Guesses have
+  // inputs to keep and replay in between.
+  bool can_follow_product(const ForwardPass& pass) const {
+    const auto has_guesses = [](const RecurrentTask& task) { return task.guesses > 0; };
+    const std::vector<RecurrentTask>& sequences = pass.recurrent_tasks();
+    return pass.rows() <= ProductPlan::kStripRows && pass.only_deferred(pass[source_.buffer]) &&
+           source_.start % 16 == 0 && target_.width == padded_channels_ && pass.replays().empty() &&
+           std::none_of(sequences.begin(), sequences.end(), has_guesses);
+  }
+
+  // Each task of the product convolves the channels that it has just written, which saves a job.
+  void follow_product(ForwardPass& pass, const ConvolutionLayer& layer) const {
+    pass.multiply_deferred([&](Range outputs) {
+      const int first = std::max(0, outputs.first - source_.start);
+      const int end = std::min(padded_channels_, outputs.end - source_.start);
+      if (first >= end) return;
+      for (const RecurrentTask& sequence : pass.recurrent_tasks()) {
+        pass.kernels().convolve(layer, sequence, first, end);
+      }
+    });
+  }
+
   // Sequences vary fastest, so that each thread's run has its share of a long prompt.
   template <class Body>
   void for_each_task(ForwardPass& pass, size_t sequences, const Body& body) const {
     const int count = static_cast<int>(sequences);
-    pass.pool().for_each(count * ceil_div(padded_channels_, kChannelsPerTask), [&](int task, int) {
-      const int first = task / count * kChannelsPerTask;
-      body(task % count, first, std::min(padded_channels_, first + kChannelsPerTask));
+    const int fair = round_up(ceil_div(padded_channels_, kTasksPerThread * pass.threads()), 16);
+    const int channels = std::min(fair, kMostChannelsPerTask);
+    pass.pool().for_each(count * ceil_div(padded_channels_, channels), [&](int task, int) {
+      const int first = task / count * channels;
+      body(task % count, first, std::min(padded_channels_, first + channels));
     });
   }
 

@@ -4,7 +4,7 @@
 namespace headway {
 namespace {
 
-class Embed : public Op {
+class Embed : public RowOp {
  public:
   Embed(Fields& fields, Model& model)
       : table_(fields.matrix("table")),
@@ -15,20 +15,18 @@ class Embed : public Op {
             "the embedding does not fit its buffer");
     model.require_every_row();
     model.use_vocabulary(table_);
-  }
-
-  void run(ForwardPass& pass) const override {
-    pass.reserve_thread_scratch(sizeof(float) * table_.depth);
-    pass.for_each_row(pass.rows(), [&, scale = scale_](int row, int thread) {
-      float *entry = pass.thread_scratch<float>(thread), *out = pass[target_][row];
-      pass.kernels().unpack(table_, pass.batch().tokens[row], entry);
-      if (!accumulate_) std::fill_n(out, target_.width, 0.0f);
-      for (int i = 0; i < target_.width; ++i) out[i] += entry[i] * scale;
-    });
-    pass.record_time("embed");
+    scratch_floats_ = table_.depth;
   }
 
  private:
+  void run_row(const ForwardPass& pass, int row, float* entry) const override {
+    float* out = pass[target_][row];
+    const float scale = scale_;
+    pass.kernels().unpack(table_, pass.batch().tokens[row], entry);
+    if (!accumulate_) std::fill_n(out, target_.width, 0.0f);
+    for (int i = 0; i < target_.width; ++i) out[i] += entry[i] * scale;
+  }
+
   Matrix table_;
   Buffer target_;
   float scale_;
@@ -51,7 +49,7 @@ class AppendHidden : public Op {
       float* second_half = std::copy_n(pass[source_][row], width, pass[target_][row]);
       std::copy_n(&given[row * width], width, second_half);
     }
-    pass.record_time("embed");
+    pass.record_time("rows");
   }
 
  private:

@@ -1,4 +1,6 @@
 // A mixture of experts: each expert multiplies only the rows that chose it.
+#include <numeric>
+
 #include "forward_pass.h"
 
 namespace headway {
@@ -7,6 +9,12 @@ namespace {
 struct Choice {
   int expert;
   int row;
+  float weight;
+};
+
+// An expert's result for a row.
+struct Term {
+  const float* result;
   float weight;
 };
 
@@ -42,54 +50,67 @@ class Experts : public Op {
     const std::vector<Choice> choices = sorted_choices(pass);
     const Rows hidden = pass.temporary_rows(0, count, downs_[0].inputs);
     const Rows results = pass.temporary_rows(1, count, width);
-    std::vector<const float*> source_rows, hidden_rows;
-    std::vector<Product> gate_ups, downs;
-    std::vector<int> by_row(count), placed(pass.rows());
+    std::vector<const float*> source_rows(count);
+    std::vector<Term> terms(count);
+    std::vector<int> placed(pass.rows());
+    std::vector<Range> groups;  // The choices of each chosen expert.
     for (int i = 0; i < count; ++i) {
       const auto [expert, row, weight] = choices[i];
-      if (i == 0 || expert != choices[i - 1].expert) {
-        const BiasedMatrix &gate_up = gate_ups_[expert], &down = downs_[expert];
-        gate_ups.push_back({.matrix = &gate_up,
-                            .rows = 0,
-                            .bias = gate_up.bias(),
-                            .epilogue = gate_up.gated ? Epilogue::gate : Epilogue::activate,
-                            .activation = activation_,
-                            .out = hidden.from(i)});
-        downs.push_back({.matrix = &down, .rows = 0, .bias = down.bias(), .out = results.from(i)});
-      }
-      downs.back().rows = ++gate_ups.back().rows;
-      source_rows.push_back(pass[source_][row]);
-      hidden_rows.push_back(hidden[i]);
-      by_row[row * active + placed[row]++] = i;
+      if (i == 0 || expert != choices[i - 1].expert) groups.push_back({i, i});
+      ++groups.back().end;
+      source_rows[i] = pass[source_][row];
+      terms[row * active + placed[row]++] = {results[i], weight};
     }
     pass.record_time("route");
 
-    pass.multiply_all(source_rows, gate_ups);
-    pass.multiply_all(hidden_rows, downs);
+    for (Range group : groups) {
+      const BiasedMatrix& gate_up = gate_ups_[choices[group.first].expert];
+      pass.add_product({.listed = &source_rows[group.first]},
+                       {.matrix = &gate_up,
+                        .rows = group.size(),
+                        .bias = gate_up.bias(),
+                        .epilogue = gate_up.gated ? Epilogue::gate : Epilogue::activate,
+                        .activation = activation_,
+                        .out = hidden.from(group.first)});
+    }
+    pass.multiply_added("grouped", gate_ups_[0]);
+    for (Range group : groups) {
+      const BiasedMatrix& down = downs_[choices[group.first].expert];
+      pass.add_product({hidden.from(group.first)}, {.matrix = &down,
+                                                    .rows = group.size(),
+                                                    .bias = down.bias(),
+                                                    .out = results.from(group.first)});
+    }
+    // A shared expert's last product, if one was deferred, has panels like these.
+    pass.multiply("grouped", downs_[0]);
     // Experts add to a row in their own order, so its sum does not depend on the other rows.
-    pass.for_each_row(pass.rows(), [&](int row) {
-      float* sum = pass[target_][row];
-      if (!accumulate_) std::fill_n(sum, width, 0.0f);
-      for (int i : std::span(by_row).subspan(row * active, active)) {
-        const float weight = choices[i].weight, *result = results[i];
-        for (int at = 0; at < width; ++at) sum[at] += weight * result[at];
+    pass.queue_rows([=, this, &pass, sums = pass[target_], terms = std::move(terms)](int row, int) {
+      if (!accumulate_) std::fill_n(sums[row], width, 0.0f);
+      for (const Term& term : std::span(terms).subspan(row * active, active)) {
+        pass.kernels().add_scaled(term.result, term.weight, width, sums[row]);
       }
     });
-    pass.record_time("mix");
   }
 
  private:
+  // By expert, and then by row. One thread does this, so it counts instead of comparing.
   std::vector<Choice> sorted_choices(const ForwardPass& pass) const {
-    std::vector<Choice> choices;
+    const Rows experts = pass[choices_], weights = pass[weights_];
+    std::vector<int> starts(downs_.size() + 1);
     for (int row = 0; row < pass.rows(); ++row) {
-      for (int i = 0; i < choices_.width; ++i) {
-        const float expert = pass[choices_][row][i];
+      for (float expert : std::span(experts[row], choices_.width)) {
         require(expert >= 0 && expert < downs_.size(), "a row chose an expert that does not exist");
-        choices.push_back({static_cast<int>(expert), row, pass[weights_][row][i]});
+        ++starts[static_cast<int>(expert) + 1];
       }
     }
-    std::stable_sort(choices.begin(), choices.end(),
-                     [](const Choice& a, const Choice& b) { return a.expert < b.expert; });
+    std::partial_sum(starts.begin(), starts.end(), starts.begin());
+    std::vector<Choice> choices(starts.back());
+    for (int row = 0; row < pass.rows(); ++row) {
+      for (int i = 0; i < choices_.width; ++i) {
+        const int expert = static_cast<int>(experts[row][i]);
+        choices[starts[expert]++] = {expert, row, weights[row][i]};
+      }
+    }
     return choices;
   }
 

@@ -10,13 +10,16 @@ class Linear : public Op {
       : Linear(fields, fields.flag("accumulate") ? Epilogue::add : Epilogue::store,
                Activation::identity) {}
 
+  bool needs_rows_done() const override { return false; }
+
   void run(ForwardPass& pass) const override {
-    pass.multiply(pass[source_], {.matrix = &matrix_,
-                                  .rows = pass.rows(),
-                                  .bias = matrix_.bias(),
-                                  .epilogue = epilogue_,
-                                  .activation = activation_,
-                                  .out = pass[target_]});
+    pass.defer(pass[source_], {.matrix = &matrix_,
+                               .rows = pass.rows(),
+                               .bias = matrix_.bias(),
+                               .epilogue = epilogue_,
+                               .activation = activation_,
+                               .out = pass[target_]});
+    if (!deferred_) pass.multiply("linear", matrix_);
   }
 
  protected:
@@ -25,7 +28,8 @@ class Linear : public Op {
         target_(fields.buffer("target")),
         matrix_(fields.biased_matrix("matrix")),
         epilogue_(epilogue),
-        activation_(activation) {
+        activation_(activation),
+        deferred_(fields.has("deferred") && fields.flag("deferred")) {
     require(matrix_.inputs == source_.width && matrix_.outputs == target_.width,
             "the matrix does not fit its buffers");
     require(matrix_.gated == (epilogue == Epilogue::gate),
@@ -37,6 +41,7 @@ class Linear : public Op {
   BiasedMatrix matrix_;
   Epilogue epilogue_;
   Activation activation_;
+  bool deferred_;  // It shares the job of a later op, as backends/cpu/grouping.py arranges.
 };
 
 class GatedLinear : public Linear {
@@ -70,26 +75,23 @@ class HeadLinear : public Op {
     const Heads source = pass[source_];
     const Rows in = pass.temporary_rows(0, heads * rows, inputs_);
     const Rows out = pass.temporary_rows(1, heads * rows, outputs_);
-    std::vector<const float*> input_rows;
-    std::vector<Product> products;
-    for (int head = 0; head < heads; ++head) {
-      products.push_back({.matrix = &matrices_[head], .rows = rows, .out = out.from(head * rows)});
-      for (int row = 0; row < rows; ++row) input_rows.push_back(in[head * rows + row]);
-    }
-    pass.for_each_row(rows, [&](int row) {
+    pass.queue_rows([=, this](int row, int) {
       for (int head = 0; head < heads; ++head) {
         std::copy_n(source(row, head), inputs_, in[head * rows + row]);
       }
     });
-    pass.multiply_all(input_rows, products);
-    pass.for_each_row(rows, [&](int row) {
-      float* target = pass[target_][row];
+    for (int head = 0; head < heads; ++head) {
+      pass.add_product({in.from(head * rows)},
+                       {.matrix = &matrices_[head], .rows = rows, .out = out.from(head * rows)});
+    }
+    pass.multiply("grouped", matrices_[0]);
+    pass.queue_rows([=, this, targets = pass[target_]](int row, int) {
+      float* target = targets[row];
       for (int head = 0; head < heads; ++head) {
         target = std::copy_n(out[head * rows + row], outputs_, target);
         target = std::copy_n(source(row, head) + inputs_, rest_, target);
       }
     });
-    pass.record_time("mix");
   }
 
  private:

@@ -4,7 +4,7 @@
 namespace headway {
 namespace {
 
-class RmsNorm : public Op {
+class RmsNorm : public RowOp {
  public:
   RmsNorm(Fields& fields, Model&)
       : source_(fields.buffer("source")),
@@ -15,23 +15,19 @@ class RmsNorm : public Op {
     require(target_.width == source_.width, "the norm does not fit its buffers");
   }
 
-  void run(ForwardPass& pass) const override {
-    const Rows in = pass[source_], out = pass[target_];
-    pass.for_each_row(pass.rows(), [&](int row) {
-      pass.kernels().rms_norm(in[row], gain_.data(), source_.width, epsilon_, out[row],
-                              accumulate_);
-    });
-    pass.record_time("norm");
+ private:
+  void run_row(const ForwardPass& pass, int row, float*) const override {
+    pass.kernels().rms_norm(pass[source_][row], gain_.data(), source_.width, epsilon_,
+                            pass[target_][row], accumulate_);
   }
 
- private:
   Buffer source_, target_;
   std::vector<float> gain_;
   float epsilon_;
   bool accumulate_;
 };
 
-class HeadNorm : public Op {
+class HeadNorm : public RowOp {
  public:
   HeadNorm(Fields& fields, Model&)
       : view_(fields.view("view")),
@@ -43,26 +39,22 @@ class HeadNorm : public Op {
             "the gain has the wrong size");
     gain_stride_ = std::ssize(gain_) == dim ? 0 : dim;
     gain_.resize(gain_.size() + kRowAlignment);
-  }
-
-  void run(ForwardPass& pass) const override {
-    const Heads heads = pass[view_];
-    const int dim = view_.head_dim;
-    pass.reserve_thread_scratch(sizeof(float) * padded_dim_);
-    pass.for_each_row(pass.rows(), [&](int row, int thread) {
-      // The kernel needs zeros after the head, where the buffer has the next one.
-      float* padded = pass.thread_scratch<float>(thread);
-      for (int head = 0; head < view_.heads; ++head) {
-        std::copy_n(heads(row, head), dim, padded);
-        std::fill(padded + dim, padded + padded_dim_, 0.0f);
-        pass.kernels().rms_norm(padded, &gain_[head * gain_stride_], dim, epsilon_, padded, false);
-        std::copy_n(padded, dim, heads(row, head));
-      }
-    });
-    pass.record_time("norm");
+    scratch_floats_ = padded_dim_;
   }
 
  private:
+  void run_row(const ForwardPass& pass, int row, float* padded) const override {
+    const Heads heads = pass[view_];
+    const int dim = view_.head_dim;
+    for (int head = 0; head < view_.heads; ++head) {
+      // The kernel needs zeros after the head, where the buffer has the next one.
+      std::copy_n(heads(row, head), dim, padded);
+      std::fill(padded + dim, padded + padded_dim_, 0.0f);
+      pass.kernels().rms_norm(padded, &gain_[head * gain_stride_], dim, epsilon_, padded, false);
+      std::copy_n(padded, dim, heads(row, head));
+    }
+  }
+
   View view_;
   float epsilon_;
   int padded_dim_;

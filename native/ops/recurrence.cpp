@@ -4,6 +4,8 @@
 namespace headway {
 namespace {
 
+constexpr int kPartValues = 32;
+
 class Recurrence : public Op {
  protected:
   Recurrence(Fields& fields, Model& model)
@@ -55,27 +57,43 @@ class Recurrence : public Op {
     return layer;
   }
 
+  // A head's values do not depend on each other, so threads can share a head. Each then reads its
+  // queries and keys again, so that is only for threads that would otherwise have no long sequence.
+  int parts_of_head(const ForwardPass& pass) const {
+    int longest = 1;
+    for (const RecurrentTask& task : pass.recurrent_tasks())
+      longest = std::max(longest, task.tokens);
+    const int heads = pass.rows() / longest * shape_.value_heads;
+    return std::clamp(pass.threads() / heads, 1, shape_.padded_values() / kPartValues);
+  }
+
   // `for_replay` makes the layer for a replay, from its common part.
   template <class Layer, class ForReplay, class Kernel>
   void run_heads(ForwardPass& pass, const Layer& layer, ForReplay for_replay, Kernel kernel) const {
     const size_t most_tokens = std::max(pass.rows(), pass.replayed_rows());
     pass.reserve_thread_scratch(sizeof(float) *
                                 (most_tokens * shape_.token_floats() + shape_.strip_floats()));
+    const int parts = parts_of_head(pass);
     const auto for_each_head = [&](size_t sequences, const auto& body) {
       const int count = static_cast<int>(sequences);
-      pass.pool().for_each(count * shape_.value_heads, [&](int task, int thread) {
-        body(task % count, task / count, pass.thread_scratch<float>(thread));
+      pass.pool().for_each(count * shape_.value_heads * parts, [&](int task, int thread) {
+        const Range own =
+            Range{0, shape_.padded_values() / kPartValues}.part(parts, task / count % parts);
+        body(task % count, task / count / parts,
+             Range{own.first * kPartValues, own.end * kPartValues},
+             pass.thread_scratch<float>(thread));
       });
     };
     const Rows unused = pass.temporary_rows(0, pass.replayed_rows(), target_.width);
-    for_each_head(pass.replays().size(), [&](int index, int head, float* scratch) {
+    for_each_head(pass.replays().size(), [&](int index, int head, Range values, float* scratch) {
       const Replay& replay = pass.replays()[index];
-      kernel(for_replay(common(pass, replay, unused), replay), replay.task, head, scratch);
+      kernel(for_replay(common(pass, replay, unused), replay), replay.task, head, values, scratch);
     });
     for (const KeptView& kept : kept_) pass.keep_guess_inputs(kept);
-    for_each_head(pass.recurrent_tasks().size(), [&](int index, int head, float* scratch) {
-      kernel(layer, pass.recurrent_tasks()[index], head, scratch);
-    });
+    for_each_head(pass.recurrent_tasks().size(),
+                  [&](int index, int head, Range values, float* scratch) {
+                    kernel(layer, pass.recurrent_tasks()[index], head, values, scratch);
+                  });
     pass.record_time("recurrence");
   }
 
@@ -109,10 +127,30 @@ class DeltaRule : public Recurrence {
     const auto for_replay = [&](const DecayingLayer& common, const Replay& replay) {
       return DeltaLayer{common, replay[kept_.back()], nullptr, 0, {}};
     };
-    run_heads(pass, layer, for_replay, pass.kernels().delta_rule);
+    if (parts_of_head(pass) == 1)
+      return run_heads(pass, layer, for_replay, pass.kernels().delta_rule);
+    // The norm needs whole heads, so it joins the next job that goes by rows.
+    run_heads(pass, DeltaLayer{common(pass), layer.betas, nullptr, 0, {}}, for_replay,
+              pass.kernels().delta_rule);
+    pass.queue_rows([this, &pass, layer](int row, int thread) {
+      normalise_and_gate(pass.kernels(), layer, row, pass.thread_scratch<float>(thread));
+    });
   }
 
  private:
+  void normalise_and_gate(const Kernels& kernels, const DeltaLayer& layer, int row,
+                          float* padded) const {
+    const int dim = shape_.value_dim;
+    for (int head = 0; head < shape_.value_heads; ++head) {
+      float* out = layer.out[row] + head * dim;
+      std::fill(std::copy_n(out, dim, padded), padded + shape_.padded_values(), 0.0f);
+      if (layer.gain) kernels.rms_norm(padded, layer.gain, dim, layer.epsilon, padded, false);
+      if (layer.gates)
+        kernels.activate(Activation::silu, layer.gates(row, head), padded, dim, padded);
+      std::copy_n(padded, dim, out);
+    }
+  }
+
   View betas_;
   std::optional<View> gates_;
   std::vector<float> gain_;

@@ -4,7 +4,7 @@
 namespace headway {
 namespace {
 
-class Rotate : public Op {
+class Rotate : public RowOp {
  public:
   Rotate(Fields& fields, Model&)
       : view_(fields.view("view")),
@@ -14,25 +14,22 @@ class Rotate : public Op {
             "there are more rotary dimensions than a head has");
   }
 
-  void run(ForwardPass& pass) const override {
+ private:
+  void run_row(const ForwardPass& pass, int row, float*) const override {
     const Heads heads = pass[view_];
     const int pairs = rotary_.pairs, stride = interleaved_ ? 2 : 1,
               apart = interleaved_ ? 1 : pairs;
-    pass.for_each_row(pass.rows(), [&](int row) {
-      const float *cosines = pass[rotary_][row], *sines = cosines + pairs;
-      for (int head = 0; head < view_.heads; ++head) {
-        float* x = heads(row, head);
-        for (int i = 0; i < pairs; ++i, x += stride) {
-          const float low = x[0], high = x[apart];
-          x[0] = low * cosines[i] - high * sines[i];
-          x[apart] = high * cosines[i] + low * sines[i];
-        }
+    const float *cosines = pass[rotary_][row], *sines = cosines + pairs;
+    for (int head = 0; head < view_.heads; ++head) {
+      float* x = heads(row, head);
+      for (int i = 0; i < pairs; ++i, x += stride) {
+        const float low = x[0], high = x[apart];
+        x[0] = low * cosines[i] - high * sines[i];
+        x[apart] = high * cosines[i] + low * sines[i];
       }
-    });
-    pass.record_time("rotate");
+    }
   }
 
- private:
   View view_;
   Rotary rotary_;
   bool interleaved_;

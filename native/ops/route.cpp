@@ -19,7 +19,7 @@ void rank(std::span<const float> values, int count, int* ranked) {
 // NaN has no order. The row's input carries it on.
 float ordered(float value) { return std::isnan(value) ? 0 : value; }
 
-class Route : public Op {
+class Route : public RowOp {
  public:
   Route(Fields& fields, Model&)
       : scores_(fields.buffer("scores")),
@@ -37,18 +37,11 @@ class Route : public Op {
     require(chosen_groups_ > 0 && chosen_groups_ <= groups_ && scores_.width % groups_ == 0 &&
                 (groups_ == 1 || scores_.width > groups_),
             "the groups do not fit the experts");
-  }
-
-  void run(ForwardPass& pass) const override {
-    pass.reserve_thread_scratch(4 * sizeof(float) * scores_.width);
-    pass.for_each_row(pass.rows(), [&](int row, int thread) {
-      route(pass, row, pass.thread_scratch<float>(thread));
-    });
-    pass.record_time("route");
+    scratch_floats_ = size_t{4} * scores_.width;
   }
 
  private:
-  void route(ForwardPass& pass, int row, float* scratch) const {
+  void run_row(const ForwardPass& pass, int row, float* scratch) const override {
     const int experts = scores_.width, active = choices_.width;
     float *scores = scratch, *merits = scratch + experts;
     int* ranked = reinterpret_cast<int*>(scratch + 3 * experts);

@@ -130,7 +130,7 @@ int main(int count, char** arguments) {
     return 0;
   }
   std::ios::sync_with_stdio(false);
-  Model model{arguments[1], std::stoi(arguments[2])};
+  Model model{arguments[1], anywhere(std::stoi(arguments[2]))};
   Weights& weights = model.weights();
   const std::map<std::string, std::function<void()>> builders = {
       {"add_matrix", call_of(weights, &Weights::add_matrix)},

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headway.backends.cpu import _native
+from headway.backends.cpu.trace import Stage
 from headway.core.errors import OptionError
 from headway.core.step import Output, PageCopy, SlotAssignment, StepInput, StepResult
 from headway.models.state import KvDtype
@@ -69,6 +70,15 @@ class CpuExecutor:
     def take_profile(self, enabled: bool = True) -> dict[str, float]:
         """Seconds in each stage of a step since the last call, which switches timing on or off."""
         return self._runner.take_profile(enabled)
+
+    def trace(self, step: StepInput, threads: int) -> list[Stage]:
+        """Runs a step on this thread alone, cut as it would be for `threads`, and times each task."""
+        self._runner.take_trace(threads)
+        try:
+            self.run(step)
+        finally:
+            stages = self._runner.take_trace(0)
+        return [Stage(name, whole - sum(map(sum, jobs)), jobs) for name, whole, jobs in stages]
 
     def last_logits(self) -> NDArray[np.float32]:
         """The logits of the last step's scored positions, flat, if it had at most LOGIT_ROWS."""

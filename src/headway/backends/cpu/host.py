@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from headway.backends.cpu import _native
+from headway.backends.cpu.topology import Place, place_threads, read_cores, read_text
 from headway.core.errors import OptionError
 
 _ROOT = Path("/")
@@ -24,18 +25,26 @@ def instruction_set() -> str:
 
 
 def describe(threads: int | None = None) -> str:
-    name = re.search(r"model name\s*: (.*)", _read(_ROOT / "proc/cpuinfo"))
+    name = re.search(r"model name\s*: (.*)", read_text(_ROOT / "proc/cpuinfo"))
     return f"{threads or default_threads()} cores of {name[1] if name else platform.machine()}"
 
 
-def measure_limits() -> list[float]:
+def measure_limits(threads: int | None = None) -> list[float]:
     """Bytes read a second, then int8 and 16-bit operations a second."""
-    return _native.measure_hardware(instruction_set(), default_threads())
+    return _native.measure_hardware(instruction_set(), places(threads or default_threads()))
+
+
+def places(threads: int) -> list[_native.Place]:
+    affinity = os.environ.get("HEADWAY_AFFINITY") or "on"
+    if affinity not in ("on", "off"):
+        raise OptionError(f"HEADWAY_AFFINITY is {affinity!r}, but must be on or off")
+    chosen = place_threads(threads, read_cores(_ROOT)) if affinity == "on" else [Place()] * threads
+    return [_native.Place(*place) for place in chosen]
 
 
 def default_threads(root: Path = _ROOT) -> int:
     """One for each physical core, within the container's CPU quota."""
-    cores = _physical_cores(root)
+    cores = len(read_cores(root))
     for folder in _cgroup_folders(root, "cpu"):
         quota = _numbers(folder / "cpu.max") or (
             _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
@@ -60,7 +69,7 @@ def _memory_in_use(group: Path) -> int:
     usage = _numbers(group / "memory.current") + _numbers(group / "memory.usage_in_bytes")
     if not usage:
         return int(psutil.Process().memory_info().rss)
-    counts = dict(re.findall(r"^(\w+) (\d+)$", _read(group / "memory.stat"), re.MULTILINE))
+    counts = dict(re.findall(r"^(\w+) (\d+)$", read_text(group / "memory.stat"), re.MULTILINE))
     # Version 1 counts the groups below this one only in its totals.
     cached = sum(
         int(counts.get(f"total_{name}", counts.get(name, 0)))
@@ -69,21 +78,9 @@ def _memory_in_use(group: Path) -> int:
     return max(0, usage[0] - cached)
 
 
-def _physical_cores(root: Path) -> int:
-    if not hasattr(os, "sched_getaffinity"):
-        return psutil.cpu_count(logical=False) or 1
-    cpus = root / "sys/devices/system/cpu"
-    return len(
-        {
-            _read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or cpu
-            for cpu in os.sched_getaffinity(0)
-        }
-    )
-
-
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
     """This process's group and its ancestors, in either version of cgroups."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read_text(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             path = Path(group.lstrip("/"))
@@ -92,11 +89,4 @@ def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
 
 
 def _numbers(file: Path) -> list[int]:
-    return [int(word) for word in _read(file).split() if word.isdigit()]
-
-
-def _read(file: Path) -> str:
-    try:
-        return file.read_text()
-    except OSError:
-        return ""
+    return [int(word) for word in read_text(file).split() if word.isdigit()]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 
 from headway.backends.cpu import _native
+from headway.backends.cpu.grouping import group_ops
 from headway.backends.cpu.packing import OnPacked, Packing
 from headway.backends.refusal import refusal
 from headway.models import ops
@@ -52,8 +53,10 @@ def lower(
                 for field in fields(value):
                     yield from flatten(prefix + field.name, getattr(value, field.name))
 
-    for op in program.ops:
+    for op, deferred in group_ops(program.ops):
         values = dict(flatten("", op))
+        if deferred:
+            values["deferred"] = [1.0]
         try:
             model.add_op(type(op).__name__, values)
         except ValueError as error:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from headway.backends.cpu import _native
+from headway.backends.cpu import _native, host
 from headway.backends.cpu.formats import Converted, MatrixFormat, stored_format
 from headway.backends.fusion import GatedLinear, fuse
 from headway.models import ops
@@ -53,7 +53,7 @@ class Packing:
         """`beside` lends its threads, and any matrices that it has from the same checkpoint."""
         self.program, self.checkpoint = fuse(program), checkpoint
         self.model: _native.Model = (
-            beside.model.beside() if beside else _native.Model(instruction_set, threads)
+            beside.model.beside() if beside else _native.Model(instruction_set, host.places(threads))
         )
         self._instruction_set, self._weights = instruction_set, self.model.weights
         self._gated = _gated_matrices(self.program)
