@@ -10,6 +10,7 @@ constexpr int kTaskQueries = 96;
 constexpr int kLeastTaskQueries = 24;
 constexpr int kTasksPerThread = 4;
 constexpr int kMostSplitTokens = 16;
+constexpr int kMostStoresAlone = 4;
 
 // Consecutive rows that are consecutive tokens of one sequence.
 struct Run {
@@ -68,6 +69,7 @@ AttentionPlan::AttentionPlan(const Batch& batch, bool selected, int cache_group,
         return AttentionTask{.tiles = run.span->kv[cache_group].tiles.data(),
                              .dropped_tiles = run.span->kv[cache_group].dropped,
                              .head = head,
+                             .query_heads = {head * group, (head + 1) * group},
                              .first_row = run.first_row + from - run.start,
                              .first_position = from,
                              .tokens = to - from,
@@ -89,16 +91,31 @@ AttentionPlan::AttentionPlan(const Batch& batch, bool selected, int cache_group,
     }
   }
 
+  // With a short context and few KV heads, query heads are shared out. Their keys are stored first,
+  // and are too few for that to need a job.
+  const int head_parts = std::min<int64_t>(group, threads / std::max<int64_t>(work, 1));
+  if (head_parts > 1 && head_tokens <= kMostStoresAlone) {
+    stores_alone = true;
+    for (AttentionTask task : std::exchange(whole, {})) {
+      if (std::exchange(task.stores, false)) stores.push_back(task);
+      for (int part = 0; part < head_parts; ++part) {
+        whole.emplace_back(task).query_heads = task.query_heads.part(head_parts, part);
+      }
+    }
+  }
+
   // A few tokens with a long context would leave threads idle, so their segments are shared out.
   const auto parts_of = [&](const AttentionTask& task) {
     if (task.tokens > kMostSplitTokens) return 1;
     const int64_t parts = ceil_div(int64_t{task.tokens} * task.segments(), fair_work);
     return static_cast<int>(std::min<int64_t>(parts, task.segments()));
   };
-  const size_t token_floats = size_t{1} * group * partial_floats(cache.padded_dim());
+  const auto segment_floats_of = [&](const AttentionTask& task) {
+    return size_t{1} * task.tokens * task.query_heads.size() * partial_floats(cache.padded_dim());
+  };
   size_t floats = 0;
   for (const AttentionTask& task : whole) {
-    if (parts_of(task) > 1) floats += task.segments() * task.tokens * token_floats;
+    if (parts_of(task) > 1) floats += task.segments() * segment_floats_of(task);
   }
   float* next_partials = partials.reserve<float>(floats);
   for (AttentionTask task : whole) {
@@ -113,7 +130,7 @@ AttentionPlan::AttentionPlan(const Batch& batch, bool selected, int cache_group,
       stores.push_back(task);
       task.stores = false;
     }
-    const size_t segment_floats = task.tokens * token_floats;
+    const size_t segment_floats = segment_floats_of(task);
     task.partials = std::exchange(next_partials, next_partials + segments * segment_floats);
     task.combine = static_cast<int>(combines.size());
     combines.push_back(task);

@@ -18,6 +18,7 @@ struct AttentionPlan {
   bool finish_part(int combine);
 
   std::vector<AttentionTask> stores;
+  bool stores_alone = false;  // The calling thread does them.
   std::vector<AttentionTask> attends;
   std::vector<AttentionTask> attends_for_outputs;  // Without those that only serve other rows.
   std::vector<AttentionTask> combines;

@@ -39,7 +39,6 @@ struct Product {
 struct AttentionLayer {
   const KvCache* cache;
   int layer;
-  int query_heads;
   float scale;
   Heads queries, keys = {}, values = {};
   Heads out;                     // Each head gets as many dimensions as lie between heads.
@@ -53,7 +52,7 @@ struct AttentionLayer {
   Heads gates = {};      // If there are any, their sigmoids scale the output.
 };
 
-// Consecutive tokens of one sequence, for one KV head and the query heads that share it.
+// Consecutive tokens of one sequence, for one KV head.
 struct AttentionTask {
   int segments() const { return end_segment - first_segment; }
   // A tile that has left the window is never weighed, so the first that is left stands in for it.
@@ -62,6 +61,7 @@ struct AttentionTask {
   const int* tiles;
   int dropped_tiles;
   int head;
+  Range query_heads;  // Some or all of those that share it.
   int first_row;
   int first_position;
   int tokens;

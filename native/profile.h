@@ -13,8 +13,8 @@ class Profile {
  public:
   struct Stage {
     std::string name;
-    double seconds;
-    std::vector<ThreadPool::JobTimes> jobs;
+    double serial_seconds;
+    std::vector<std::vector<float>> jobs;  // The seconds of each task.
   };
 
   explicit Profile(ThreadPool& pool) : pool_(pool) {}
@@ -33,13 +33,21 @@ class Profile {
  private:
   using Clock = std::chrono::steady_clock;
 
-  void add(std::string name, const Matrix* matrix);
+  // Plain data, since making a name would take as long as some stages do.
+  struct Record {
+    const char* stage;
+    const Matrix* matrix;
+    double seconds;
+    size_t end_job;
+  };
+
+  void add(const char* stage, const Matrix* matrix);
 
   ThreadPool& pool_;
   bool timing_ = false, tracing_ = false;
   Clock::time_point stage_start_;
   std::map<std::string, double> totals_;
-  std::vector<Stage> trace_;
+  std::vector<Record> records_;
 };
 
 }  // namespace headway

@@ -62,11 +62,22 @@ void ThreadPool::form_teams() {
 
 void ThreadPool::trace(int threads) {
   traced_shares_.reset();
+  trace_.jobs.clear();
+  trace_.task_seconds.clear();
   if (threads != 0) traced_shares_.emplace(anywhere(threads));
 }
 
 void ThreadPool::run(std::span<const Range> runs, bool steals, const void* context, Call call) {
-  if (size() == 1 || traced_shares_) return run_alone(runs, context, call);
+  if (traced_shares_) return run_traced(runs, context, call);
+  run_together(runs, steals, context, call);
+}
+
+void ThreadPool::run_together(std::span<const Range> runs, bool steals, const void* context,
+                              Call call) {
+  if (size() == 1) {
+    for (int task = runs[0].first; task < runs[0].end; ++task) call(context, task, 0, 0);
+    return;
+  }
   context_ = context;
   call_ = call;
   resting_.store(false, std::memory_order_relaxed);
@@ -91,19 +102,30 @@ void ThreadPool::run(std::span<const Range> runs, bool steals, const void* conte
   join();
 }
 
-void ThreadPool::run_alone(std::span<const Range> runs, const void* context, Call call) {
+// A worker stands in for all the others, so that the caller's cache holds what it would with them.
+void ThreadPool::run_traced(std::span<const Range> runs, const void* context, Call call) {
   using Clock = std::chrono::steady_clock;
-  JobTimes times;
-  Clock::time_point last = traced_shares_ ? Clock::now() : Clock::time_point{};
-  for (int owner = 0; owner < std::ssize(runs); ++owner) {
-    for (int task = runs[owner].first; task < runs[owner].end; ++task) {
-      call(context, task, owner, 0);
-      if (!traced_shares_) continue;
-      const Clock::time_point now = Clock::now();
-      times.push_back(std::chrono::duration<float>(now - std::exchange(last, now)).count());
+  const auto seconds_since = [](Clock::time_point start) {
+    return std::chrono::duration<double>(Clock::now() - start).count();
+  };
+  const Clock::time_point job_start = Clock::now();
+  const int first_task = static_cast<int>(trace_.task_seconds.size());
+  const auto run_timed = [&](int first_owner, int end_owner, int thread) {
+    for (int owner = first_owner; owner < end_owner; ++owner) {
+      for (int task = runs[owner].first; task < runs[owner].end; ++task) {
+        const Clock::time_point start = Clock::now();
+        call(context, task, owner, thread);
+        trace_.task_seconds.push_back(static_cast<float>(seconds_since(start)));
+      }
     }
-  }
-  if (traced_shares_) traced_jobs_.push_back(std::move(times));
+  };
+  const auto others = [&](int, int, int thread) { run_timed(1, std::ssize(runs), thread); };
+  std::vector<Range> one_task(size());
+  one_task[std::min(1, size() - 1)] = {0, 1};
+  run_together(one_task, /*steals=*/false, &others, &call_body<decltype(others)>);
+  run_timed(0, 1, 0);
+  const Range tasks{first_task, static_cast<int>(trace_.task_seconds.size())};
+  trace_.jobs.push_back({tasks, seconds_since(job_start)});
 }
 
 void ThreadPool::join() {

@@ -16,8 +16,14 @@ namespace headway {
 // tasks are done, not when every worker has turned up, so an absent worker holds nobody back.
 class ThreadPool {
  public:
-  // The seconds that each task of a job took.
-  using JobTimes = std::vector<float>;
+  struct Trace {
+    struct Job {
+      Range tasks;
+      double seconds;
+    };
+    std::vector<Job> jobs;
+    std::vector<float> task_seconds;
+  };
 
   // Keeps the calling thread in its place for a series of jobs.
   class Visit {
@@ -52,18 +58,16 @@ class ThreadPool {
   // Calls body(task, owner, thread) for each task of each run. Every thread owns one run.
   template <class Body>
   void for_each_in(std::span<const Range> runs, const Body& body, bool steals = true) {
-    run(runs, steals, &body, [](const void* context, int task, int owner, int thread) {
-      (*static_cast<const Body*>(context))(task, owner, thread);
-    });
+    run(runs, steals, &body, &call_body<Body>);
   }
 
   // Sends the workers to sleep at once, for when no job will follow soon.
   void rest() { resting_.store(true, std::memory_order_relaxed); }
 
-  // From now on work is cut for this many threads, but the caller does and times every task, so
+  // From now on work is cut for this many threads, but tasks run one at a time and are timed, so
   // that the times do not depend on the cores at hand. Zero ends that.
   void trace(int threads);
-  std::vector<JobTimes> take_traced_jobs() { return std::exchange(traced_jobs_, {}); }
+  const Trace& traced() const { return trace_; }
 
  private:
   using Call = void (*)(const void* context, int task, int owner, int thread);
@@ -81,9 +85,15 @@ class ThreadPool {
     std::vector<int> neighbours;  // Every team, nearest first.
   };
 
+  template <class Body>
+  static void call_body(const void* body, int task, int owner, int thread) {
+    (*static_cast<const Body*>(body))(task, owner, thread);
+  }
+
   void form_teams();
   void run(std::span<const Range> runs, bool steals, const void* context, Call call);
-  void run_alone(std::span<const Range> runs, const void* context, Call call);
+  void run_together(std::span<const Range> runs, bool steals, const void* context, Call call);
+  void run_traced(std::span<const Range> runs, const void* context, Call call);
   void join();
   int drain_run(Team& team, int owner, int thread);
   void drain(int thread);
@@ -99,7 +109,7 @@ class ThreadPool {
 
   alignas(kCacheLine) std::vector<Range> even_runs_;
   std::optional<Shares> traced_shares_;
-  std::vector<JobTimes> traced_jobs_;
+  Trace trace_;
 
   alignas(kCacheLine) std::atomic<uint64_t> job_{0};
   const void* context_ = nullptr;

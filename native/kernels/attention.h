@@ -195,11 +195,11 @@ struct Queries {
   Queries(const AttentionLayer& layer, const AttentionTask& task)
       : cache(*layer.cache),
         task(task),
-        group(layer.query_heads / layer.cache->heads),
+        group(task.query_heads.size()),
         count(task.tokens * group) {}
 
   int row(int query) const { return task.first_row + query / group; }
-  int head(int query) const { return task.head * group + query % group; }
+  int head(int query) const { return task.query_heads.first + query % group; }
   Visible visible(int query, int segment) const {
     const int position = task.first_position + query / group, base = segment * kSegmentTokens;
     const int first = std::max(0, cache.first_visible(position) - base);

@@ -29,7 +29,6 @@ class AttentionOp : public Op {
   AttentionLayer common(const ForwardPass& pass) const {
     return {.cache = &pass.cache(layer_.group),
             .layer = layer_.index,
-            .query_heads = queries_.heads,
             .scale = scale_,
             .queries = pass[queries_],
             .out = {pass[target_], target_.width / queries_.heads}};
@@ -44,7 +43,12 @@ class AttentionOp : public Op {
         kernel(layer, tasks[task], pass.thread_scratch(thread));
       });
     };
-    if (layer.keys) run_all(plan.stores, kernels.store_kv);
+    if (layer.keys && plan.stores_alone) {
+      for (const AttentionTask& task : plan.stores)
+        kernels.store_kv(layer, task, pass.thread_scratch(0));
+    } else if (layer.keys) {
+      run_all(plan.stores, kernels.store_kv);
+    }
     pass.record_time("store kv");
     const auto attend_part = [&](const AttentionLayer&, const AttentionTask& task,
                                  std::byte* scratch) {

@@ -72,13 +72,13 @@ class CpuExecutor:
         return self._runner.take_profile(enabled)
 
     def trace(self, step: StepInput, threads: int) -> list[Stage]:
-        """Runs a step on this thread alone, cut as it would be for `threads`, and times each task."""
+        """Runs a step as it would be cut for `threads`, one task at a time, and times each."""
         self._runner.take_trace(threads)
         try:
             self.run(step)
         finally:
             stages = self._runner.take_trace(0)
-        return [Stage(name, whole - sum(map(sum, jobs)), jobs) for name, whole, jobs in stages]
+        return [Stage(*stage) for stage in stages]
 
     def last_logits(self) -> NDArray[np.float32]:
         """The logits of the last step's scored positions, flat, if it had at most LOGIT_ROWS."""

@@ -32,10 +32,17 @@ def median_stages(traces: Sequence[list[Stage]]) -> list[Stage]:
         Stage(
             same[0].name,
             float(np.median([stage.serial for stage in same])),
-            [np.median(jobs, 0).tolist() for jobs in zip(*(s.jobs for s in same), strict=True)],
+            list(map(_median_job, zip(*(stage.jobs for stage in same), strict=True))),
         )
         for same in zip(*traces, strict=True)
     ]
+
+
+def _median_job(jobs: Sequence[list[float]]) -> list[float]:
+    if len(set(map(len, jobs))) == 1:
+        return list(map(float, np.median(jobs, 0)))
+    # Recurrent state moves on with each step, and so may the experts that rows choose.
+    return sorted(jobs, key=sum)[len(jobs) // 2]
 
 
 def _least_seconds(tasks: list[float], cores: int) -> float:
