@@ -16,10 +16,12 @@ constexpr int kRowsPerRead = 8;
 // A smaller panel is done before a second thread would have its first strip under way.
 constexpr size_t kLeastStripBytes = 32 << 10;
 
+// Strips are slower to read than whole panels, so threads with this many panels each need none.
+constexpr int kEnoughPanels = 8;
+
 int parts_of(const Matrix& matrix, int rows, int strips) {
   if (rows > ProductPlan::kStripRows) return std::max(1, rows / kRowsPerSlice);
-  const bool has_strips = !matrix.gated && matrix.format != Format::quantised &&
-                          matrix.bytes_before(matrix.depth) >= kLeastStripBytes;
+  const bool has_strips = !matrix.gated && matrix.bytes_before(matrix.depth) >= kLeastStripBytes;
   return has_strips ? strips : 1;
 }
 
@@ -29,7 +31,9 @@ void ProductPlan::cut(std::span<const Product> products, const Shares& shares, i
   pieces_.clear();
   starts_.resize(shares.threads() + 1);
   runs_.resize(shares.threads());
-  int tasks = 0;
+  int tasks = 0, all_panels = 0;
+  for (const Product& product : products) all_panels += product.matrix->panels();
+  if (all_panels >= kEnoughPanels * shares.threads()) strips = 1;
   for (int node = 0; node < shares.nodes(); ++node) {
     const size_t first_piece = pieces_.size();
     double work = 0;

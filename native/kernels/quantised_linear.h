@@ -115,7 +115,7 @@ inline void prepare_quantised(const Matrix& matrix, const float* in, int row, in
 
 struct CodeBlock {
   const std::byte* codes;
-  const BlockScales* decoded;
+  const float *scales, *offsets;  // As in BlockScales.
   int inputs;
   bool has_offsets;
   uintptr_t ahead;  // Memory to fetch meanwhile, `lines` cache lines for each chunk.
@@ -125,27 +125,26 @@ struct CodeBlock {
 // Stops GCC from loading totals early and keeping copies, for which there are no registers.
 HEADWAY_INLINE void forget_memory() { asm volatile("" ::: "memory"); }
 
-template <class Code, int Part, int R>
+template <class Code, int Part, int R, int V>
 HEADWAY_INLINE void multiply_group(const CodeBlock& block, const std::byte* chunk,
                                    const QuantInputs<Code::kGroup>* rows, int group,
                                    float* totals) {
   using Dot = GroupDot<Code, Part>;
-  Tile<Dot, R> tile;
+  Tile<Dot, R, V> tile;
   HEADWAY_UNROLL
   for (int r = 0; r < R; ++r) tile.fill(r, splat(rows[r].starts[group]));
   const auto* inputs = reinterpret_cast<const int8_t*>(rows) + group * Code::kGroup;
   tile.add(chunk, inputs, sizeof *rows);
 
   forget_memory();
-  Floats scales[kTileVectors];
+  Floats scales[V];
   HEADWAY_UNROLL
-  for (int v = 0; v < kTileVectors; ++v)
-    scales[v] = load(block.decoded->scales[group] + v * kLanes);
+  for (int v = 0; v < V; ++v) scales[v] = load(block.scales + group * kPanel + v * kLanes);
   HEADWAY_UNROLL
   for (int r = 0; r < R; ++r) {
     const Ints multiplier = splat(rows[r].multipliers[group]);
     HEADWAY_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) {
+    for (int v = 0; v < V; ++v) {
       float* total = totals + r * kPanel + v * kLanes;
       store(total, fma(Dot::total(tile.sums[r][v], multiplier), scales[v], load(total)));
     }
@@ -153,33 +152,45 @@ HEADWAY_INLINE void multiply_group(const CodeBlock& block, const std::byte* chun
 }
 
 // The offsets times the groups' sums are a small product of their own.
-template <int Group, int R>
+template <int Group, int R, int V>
 HEADWAY_INLINE void add_offsets(const CodeBlock& block, const QuantInputs<Group>* rows,
                                 float* totals) {
-  Tile<F32Dot, R> tile;
+  Tile<F32Dot, R, V> tile;
   tile.load_from(totals, kPanel);
   const auto* sums = reinterpret_cast<const float*>(rows) + offsetof(QuantInputs<Group>, sums) / 4;
   for (int group = 0; group * Group < block.inputs; ++group) {
-    const auto* offsets = reinterpret_cast<const std::byte*>(block.decoded->offsets[group]);
+    const auto* offsets = reinterpret_cast<const std::byte*>(block.offsets + group * kPanel);
     tile.add(offsets, sums + group, sizeof *rows / 4);
   }
   tile.store_to(totals, kPanel);
 }
 
-// Adds one block of one panel to the totals of R rows.
-template <class Code, int R>
+// Adds one block of V vectors of a panel to the totals of R rows.
+template <class Code, int R, int V = kTileVectors>
 __attribute__((noinline)) void multiply_codes(CodeBlock block,
                                               const QuantInputs<Code::kGroup>* rows,
                                               float* totals) {
-  if (block.has_offsets) add_offsets<Code::kGroup, R>(block, rows, totals);
+  if (block.has_offsets) add_offsets<Code::kGroup, R, V>(block, rows, totals);
   const std::byte* chunk = block.codes;
   for (int group = 0; group * Code::kGroup < block.inputs; chunk += Code::kChunkBytes) {
     for (int line = 0; line < block.lines; ++line, block.ahead += kCacheLine) {
       __builtin_prefetch(reinterpret_cast<const void*>(block.ahead), 0, 2);
     }
-    multiply_group<Code, 0, R>(block, chunk, rows, group++, totals);
+    multiply_group<Code, 0, R, V>(block, chunk, rows, group++, totals);
     if constexpr (Code::kGroup < kChunk) {
-      multiply_group<Code, 1, R>(block, chunk, rows, group++, totals);
+      multiply_group<Code, 1, R, V>(block, chunk, rows, group++, totals);
+    }
+  }
+}
+
+HEADWAY_INLINE void decode_block(const Quantisation& type, const std::byte* weights, int inputs,
+                                 BlockScales& decoded) {
+  decode_scales(type, weights, inputs, decoded);
+  const float missing = missing_level(type);
+  for (int group = 0; missing != 0 && group < inputs / type.group; ++group) {
+    for (int lane = 0; lane < kPanel; lane += kLanes) {
+      float* offsets = decoded.offsets[group] + lane;
+      store(offsets, fma(load(decoded.scales[group] + lane), splat(missing), load(offsets)));
     }
   }
 }
@@ -202,7 +213,6 @@ void multiply_quantised_panel(const Product& product, int panel, int first_row, 
   const int block_bytes = kPanel * type.bytes(kQuantBlock);
   const int lines = ceil_div(block_bytes, kCacheLine * kChunks * tiles);
   const int whole_codes_start = kPanel * type.codes_start(kQuantBlock);
-  const float missing = missing_level(type);
   BlockScales decoded;
   alignas(kCacheLine) std::byte bytes[kQuantBlock * kPanel];
 
@@ -210,17 +220,17 @@ void multiply_quantised_panel(const Product& product, int panel, int first_row, 
   const std::byte* weights = matrix.panel_data(panel);
   for (int first = 0; first < matrix.inputs; first += kQuantBlock) {
     const int count = std::min(kQuantBlock, matrix.inputs - first);
-    decode_scales(type, weights, count, decoded);
-    for (int group = 0; missing != 0 && group < count / Code::kGroup; ++group) {
-      for (int lane = 0; lane < kPanel; lane += kLanes) {
-        float* offsets = decoded.offsets[group] + lane;
-        store(offsets, fma(load(decoded.scales[group] + lane), splat(missing), load(offsets)));
-      }
-    }
+    decode_block(type, weights, count, decoded);
     const int codes_start =
         count == kQuantBlock ? whole_codes_start : kPanel * type.codes_start(count);
     const uintptr_t ahead = reinterpret_cast<uintptr_t>(weights) + std::max(block_bytes, 4096);
-    CodeBlock block{weights + codes_start, &decoded, count, type.has_offsets(), ahead, lines};
+    CodeBlock block{weights + codes_start,
+                    decoded.scales[0],
+                    decoded.offsets[0],
+                    count,
+                    type.has_offsets(),
+                    ahead,
+                    lines};
     if (direct) {
       with_rows<kDirectRows>(rows, [&](auto r) { multiply_codes<Code, r>(block, inputs, totals); });
     } else {

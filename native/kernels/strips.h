@@ -1,6 +1,6 @@
 // Part of a panel for a few rows, so that a matrix with few panels still has work for many threads.
 //
-// A strip is the outputs of one vector. Each sums its inputs exactly as it does in linear.h.
+// A strip is the outputs of one vector. Each sums its inputs exactly as it does in a whole panel.
 #pragma once
 
 #include "kernels/linear.h"
@@ -46,7 +46,48 @@ void multiply_strips_as(const Product& product, int panel, int row, int first_st
   for (int v = 0; v < V; ++v) store(totals + (first_strip + v) * kLanes, sums[v]);
 }
 
+// Each strip decodes all of a block's scales, which are a small part of it.
+template <class Code>
+void multiply_code_strips(const Product& product, int panel, Range strips, float* totals) {
+  const Matrix& matrix = *product.matrix;
+  const Quantisation& type = matrix.quantisation;
+  const auto* const first_block =
+      reinterpret_cast<const QuantInputs<Code::kGroup>*>(product.prepared);
+  const int block_bytes = kPanel * type.bytes(kQuantBlock);
+  BlockScales decoded;
+  std::fill_n(totals, product.rows * kPanel, 0.0f);
+  for (int index = 0; index < matrix.blocks; ++index) {
+    const int count = std::min(kQuantBlock, matrix.inputs - index * kQuantBlock);
+    const std::byte* weights = matrix.panel_data(panel) + index * block_bytes;
+    decode_block(type, weights, count, decoded);
+    for (int lane = strips.first * kLanes; lane < strips.end * kLanes; lane += kLanes) {
+      const std::byte* codes = weights + kPanel * type.codes_start(count) + 4 * lane;
+      Prefetcher<kQuantBlock / kChunk * Code::kBits>{
+          reinterpret_cast<uintptr_t>(codes) + block_bytes, kWordPlane}
+          .advance();
+      const CodeBlock block{codes, decoded.scales[0] + lane, decoded.offsets[0] + lane,
+                            count, type.has_offsets(),       0,
+                            0};
+      for (int row = 0; row < product.rows; ++row) {
+        multiply_codes<Code, 1, 1>(block, first_block + index * product.rows + row,
+                                   totals + row * kPanel + lane);
+      }
+    }
+  }
+  for (int row = 0; row < product.rows; ++row) {
+    float* total = totals + row * kPanel;
+    for (int at = 0; at < kPanel; at += kLanes)
+      store(total + at, load(total + at) * first_block[row].scale);
+    finish_row(product, panel, row, total, strips);
+  }
+}
+
 void multiply_strips(const Product& product, int panel, Range strips, float* totals) {
+  if (product.matrix->format == Format::quantised) {
+    return with_codes(product.matrix->quantisation, [&](auto code) {
+      multiply_code_strips<decltype(code)>(product, panel, strips, totals);
+    });
+  }
   for (int row = 0; row < product.rows; ++row) {
     with_format(product.matrix->format, [&](auto dot) {
       with_rows<kTileVectors - 1>(strips.size(), [&](auto count) {

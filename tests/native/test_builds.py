@@ -24,7 +24,7 @@ from headway.core.sequence import Draft
 from headway.core.step import DRAW
 from headway.weights.source import open_checkpoint
 from tests.support.accuracy import EVERY_EXPERT, REROUTED, assert_errors_within, with_every_expert
-from tests.support.checkpoints import FAMILIES, write_checkpoint
+from tests.support.checkpoints import FAMILIES, WIDE, WIDE_MIXTURE, write_checkpoint
 from tests.support.compressed import write_mixed_folder
 from tests.support.engines import engine_of, random_prompt, reference
 from tests.support.gguf_blocks import write_mixed_gguf
@@ -57,7 +57,8 @@ BUILDS = {
     ),
     "clang": Build(
         "clang++",
-        "-O3 -DNDEBUG -stdlib=libc++ -Werror",
+        # The define leaves out every call that only Linux has, as a build on macOS would.
+        "-O3 -DNDEBUG -stdlib=libc++ -Werror -DHEADWAY_POSIX_ONLY",
         # One for each vector layer. The next build has the portable one.
         [name for name in RUNNABLE if name in (RUNNABLE[0], "avx2")],
         threads=(3,),
@@ -67,7 +68,7 @@ BUILDS = {
         "clang++",
         "-O1 -g1 -fsanitize=thread",
         ["portable"],
-        threads=(3, 16),
+        threads=(3, 16, 128),
         skips=("bf16", "fp16", "fp32", "int8", "gemma3"),
     ),
     "arm": Build(
@@ -109,7 +110,10 @@ CASES = {
     "mamba guesses": Case(FAMILIES["nemotron-h"], 0.03, 0.25, length=20, guesses=True),
     "latent": Case(FAMILIES["latent"], 0.03, 0.25, kv_dtype="int8", length=70),
     "every expert": Case(EVERY_EXPERT, 0.03, 0.25, length=70),
+    "strips": Case(WIDE, 0.05, 0.4, "int8", length=20),
+    "shared expert": Case(with_every_expert(WIDE_MIXTURE), 0.03, 0.25, length=20),
     "gguf": Case({}, 0.05, 0.4, length=40, write=write_mixed_gguf),
+    "gguf strips": Case({"inner": 6400}, 0.05, 0.4, length=3, write=write_mixed_gguf),
     "grouped": Case({}, 0.05, 0.4, length=40, write=write_mixed_folder),
     "long": Case(
         {"max_position_embeddings": 2048, "intermediate_size": 20}, 0.01, 0.1, length=1100
@@ -164,6 +168,11 @@ def replay(request, tmp_path_factory):
         pytest.skip("the other tests run NEON natively here")
     build = BUILDS[request.param]
     return compile_replay(build, tmp_path_factory.mktemp(request.param)), build
+
+
+def test_the_pool_and_the_cut_of_products(replay):
+    (*emulator, program), _ = replay
+    assert run(*emulator, program.with_name("threads"), timeout=300) == "passed\n"
 
 
 def expectation(logits, row, slack):

@@ -92,6 +92,11 @@ _LONGROPE = {
     "short_factor": [1 + pair / 10 for pair in range(6)],
     "long_factor": [1.0 + pair for pair in range(6)],
 }
+# Its down projection has enough inputs for a panel to be cut into strips, on any instruction set.
+WIDE = {"intermediate_size": 4100, "num_hidden_layers": 1}
+# Its convolution has whole vectors of channels, and so can follow the product before it.
+WIDE_MIXTURE = {"family": "qwen3_5_moe_text", **_HYBRID, **_SHARED_EXPERT, "hidden_size": 260}
+WIDE_MIXTURE |= {"linear_key_head_dim": 23, "linear_value_head_dim": 70}
 # The name of each that routes ends with "experts".
 FAMILIES = {
     "mistral": {"family": "mistral", "sliding_window": WINDOW},

@@ -50,9 +50,9 @@ def random_blocks(kind, outputs, inputs, seed=0):
     return result
 
 
-def write_mixed_gguf(folder, kinds=(*KEPT_TYPES, "F16"), name="model.gguf", **options):
+def write_mixed_gguf(folder, kinds=(*KEPT_TYPES, "F16"), name="model.gguf", inner=512, **options):
     """A Llama whose tensors take each type in turn, so that every fused product has a mixture."""
-    width, kv_width, inner, layers = 256, 64, 512, 2
+    width, kv_width, layers = 256, 64, 2
     keys = {
         "block_count": layers,
         "context_length": 1024,

@@ -53,7 +53,9 @@ class Packing:
         """`beside` lends its threads, and any matrices that it has from the same checkpoint."""
         self.program, self.checkpoint = fuse(program), checkpoint
         self.model: _native.Model = (
-            beside.model.beside() if beside else _native.Model(instruction_set, host.places(threads))
+            beside.model.beside()
+            if beside
+            else _native.Model(instruction_set, host.places(threads))
         )
         self._instruction_set, self._weights = instruction_set, self.model.weights
         self._gated = _gated_matrices(self.program)

@@ -1,4 +1,4 @@
-"""The machine's cores, with their NUMA nodes and speeds, and the place of each thread among them."""
+"""The machine's cores, with their NUMA nodes and speeds, and each thread's place among them."""
 
 import os
 from collections import Counter, defaultdict
