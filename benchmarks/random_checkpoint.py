@@ -1,13 +1,12 @@
 """Writes a checkpoint of a published model's shape with random weights, for timing only."""
 
 import argparse
-import math
 from pathlib import Path
 
 import torch
 import transformers
-from safetensors.torch import save_file
 
+from benchmarks.random_tensors import write_safetensors
 from benchmarks.servers import MODEL
 
 _LLAMA_3 = {
@@ -16,6 +15,7 @@ _LLAMA_3 = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 8192,
 }
+_AWQ = {"quant_method": "awq", "bits": 4, "version": "gemm", "zero_point": True}
 SHAPES = {
     "tiny": {
         "model_type": "llama",
@@ -88,6 +88,33 @@ SHAPES = {
         "vocab_size": 100_544,
         "quantization_config": {"quant_method": "mxfp4"},
     },
+    "qwen3.6-35b-a3b": {
+        "model_type": "qwen3_5_moe_text",
+        "quantization_config": _AWQ | {"group_size": 128},
+    },
+    "gemma-4-26b-a4b": {
+        "model_type": "gemma4_text",
+        "hidden_size": 2816,
+        "intermediate_size": 2112,
+        "hidden_size_per_layer_input": 0,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_global_key_value_heads": 2,
+        "attention_k_eq_v": True,
+        "sliding_window": 1024,
+        "enable_moe_block": True,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+        "final_logit_softcapping": 30.0,
+        "quantization_config": _AWQ | {"group_size": 64},
+    },
+    "gpt-oss-20b": {
+        "model_type": "gpt_oss",
+        "num_hidden_layers": 24,
+        "num_local_experts": 32,
+        "quantization_config": {"quant_method": "mxfp4"},
+    },
     "deltanet-0.8b": {
         "model_type": "qwen3_5_text",
         "vocab_size": 248_320,
@@ -104,35 +131,11 @@ SHAPES = {
 }
 
 
-def random_mxfp4(experts: int, outputs: int, inputs: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Codes and their scales, for weights of about the size that keeps a layer's variance."""
-    groups = experts, outputs, inputs // 32
-    exponent = 127 - round(math.log2(3 * inputs**0.5))
-    scales = torch.randint(exponent - 1, exponent + 1, groups, dtype=torch.uint8)
-    return torch.randint(0, 256, (*groups, 16), dtype=torch.uint8), scales
-
-
-def write_mxfp4(config: transformers.PreTrainedConfig, folder: Path) -> None:
-    """The experts never exist as floats, which would not fit in memory."""
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
-    tensors = {}
-    for name, weight in model.named_parameters():
-        if name.endswith("_proj"):
-            tensors[f"{name}_blocks"], tensors[f"{name}_scales"] = random_mxfp4(*weight.mT.shape)
-        else:
-            mean = 1.0 if "norm" in name else 0.0
-            tensors[name] = torch.empty(weight.shape, dtype=torch.bfloat16).normal_(mean, 0.02)
-    config.architectures = [type(model).__name__]
-    config.save_pretrained(folder)
-    save_file(tensors, folder / "model.safetensors")
-
-
 def write_weights(shape: str, folder: Path, **ends: int) -> None:
     config = transformers.AutoConfig.for_model(**SHAPES[shape], **ends)
     torch.manual_seed(0)
     if "quantization_config" in SHAPES[shape]:
-        write_mxfp4(config, folder)
+        write_safetensors(config, folder)
         return
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder, max_shard_size="2GB")

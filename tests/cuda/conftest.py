@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from triton.runtime import interpreter
 
@@ -16,7 +17,8 @@ def quicker_interpreter(monkeypatch):
 
     def launch_afresh(*arguments, **options):
         scopes.clear()
-        launch(*arguments, **options)
+        with np.errstate(all="ignore"):  # Padding rows hold whatever was in their memory.
+            launch(*arguments, **options)
 
     monkeypatch.setattr(interpreter, "_patch_lang", rewire_once)
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)

@@ -14,13 +14,14 @@ from headway.backends.cuda import kernels
 pytestmark = [pytest.mark.triton, pytest.mark.slow]
 
 # The least shared memory that a block can have on any card of the generation.
-SHARED_BYTES = {75: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024}
+SHARED_BYTES = {75: 64 * 1024, 80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_for_each_generation(capability, tmp_path):
+    card = capability, SHARED_BYTES[capability]
     printed = subprocess.check_output(
-        [sys.executable, "-m", "tests.support.compile_kernels", str(capability)],
+        [sys.executable, "-m", "tests.support.compile_kernels", *map(str, card)],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
     )

@@ -5,12 +5,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from headway import SamplingParams
 from headway.backends.cuda.device import Device
 from tests.support.checkpoints import FAMILIES, write_checkpoint
+from tests.support.commands import as_json
 from tests.support.engines import engine_of, random_prompt
-from tests.support.gpu import SCORED, count_replays, cuda, mean_error
+from tests.support.gguf_blocks import write_mixed_gguf
+from tests.support.gpu import SCORED, SMALL_HYBRID, count_replays, cuda, mean_error
 from tests.support.programs import EDITS, edit_programs, vary_attention
 
 pytestmark = [pytest.mark.triton, pytest.mark.slow]
@@ -20,9 +23,9 @@ MODELS = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     **{name: FAMILIES[name] for name in ("mistral", "qwen2", "qwen3", "experts", "gemma3")},
     "ministral3": FAMILIES["ministral3"] | {"rope_parameters": EARLY_GROWTH},
-    "lfm2": FAMILIES["lfm2"] | {"conv_bias": False},
-    # The interpreter's time goes by the token and the head.
-    "qwen3.5": FAMILIES["qwen3.5"] | {"linear_num_key_heads": 1, "linear_num_value_heads": 2},
+    **{name: FAMILIES[name] for name in ("lfm2", "lfm2 experts", "gpt-oss experts")},
+    **{name: FAMILIES[name] for name in ("gemma4", "small gemma4", "gemma4 experts")},
+    "qwen3.5": SMALL_HYBRID,
     "qwen3.5 experts": FAMILIES["qwen3.5 experts"]
     | {"num_hidden_layers": 1, "layer_types": ["full_attention"]},
 }
@@ -86,11 +89,37 @@ def test_int8_weights_stay_in_8_bits(folders, name):
     assert mean_error(folders[name], results, "reply") < 0.05
 
 
+@pytest.mark.parametrize(("name", "head_dim"), [("qwen3", 64), ("small gemma4", 96)])
+def test_an_8_bit_cache_with_outliers_among_its_keys(tmp_path, name, head_dim):
+    folder = write_checkpoint(tmp_path, **FAMILIES[name] | {"head_dim": head_dim})
+    tensors = load_file(file := folder / "model.safetensors")
+    # Scores stay as they were, since these channels turn together.
+    for key, gain in tensors.items():
+        if key.endswith(("q_norm.weight", "k_norm.weight")):
+            gain[:: len(gain) // 2] *= 8 if "k_norm" in key else 1 / 8
+    save_file(tensors, file, {"format": "pt"})
+    llm = cuda(folder, kv_cache_dtype="int8", enforce_eager=True)
+    results = llm.generate(random_prompt(70), replace(SCORED, prompt_logprobs=0, max_tokens=3))
+    assert mean_error(folder, results, "prompt") < 0.04
+    assert mean_error(folder, results, "reply") < 0.05
+    arena = engine_of(llm).executor._state._arena
+    assert arena.nbytes < 1.05 * 16 * 2**20
+
+
+def test_a_gguf_file_whose_every_product_mixes_types_keeps_its_size(tmp_path):
+    file = write_mixed_gguf(tmp_path)
+    llm = cuda(file, enforce_eager=True)
+    results = llm.generate(random_prompt(30), replace(SCORED, prompt_logprobs=0, max_tokens=3))
+    assert mean_error(file, results, "prompt") < 0.03
+    assert llm._model.weight_bytes < 1.05 * file.stat().st_size
+    assert as_json("size", file, "--hardware", "l4")["weight_bytes"] == llm._model.weight_bytes
+
+
 def test_a_card_without_bf16_uses_fp16_and_eager_mode_records_nothing(folders, monkeypatch):
     monkeypatch.setattr(Device, "has_bf16", False)
     llm = cuda(folders["qwen3.5"], enforce_eager=True)
     executor = engine_of(llm).executor
-    assert (executor._weights.dtype, executor._graphs) == (torch.float16, {})
+    assert (executor._weights.dtype, executor.graphs.replays) == (torch.float16, {})
     assert mean_error(folders["qwen3.5"], llm.generate(PROMPTS[:2], SCORED), "reply") < 0.005
 
 
@@ -124,8 +153,8 @@ def test_the_pool_is_what_the_device_has_free(tiny, monkeypatch):
 def test_a_latency_budget_shrinks_steps(tiny):
     def steps(budget):
         llm, inputs = cuda(tiny, itl_budget_ms=budget, enforce_eager=True), []
-        run = engine_of(llm).executor.run
-        engine_of(llm).executor.run = lambda step: inputs.append(step) or run(step)
+        launch = engine_of(llm).executor.launch
+        engine_of(llm).executor.launch = lambda step: inputs.append(step) or launch(step)
         llm.generate([[5], random_prompt(16)], SamplingParams(max_tokens=4, ignore_eos=True))
         return [len(step.tokens) for step in inputs]
 

@@ -39,7 +39,7 @@ def test_serving_takes_no_more_memory_than_the_trial_did(tiny):
     llm = cuda(tiny)
     before = torch.cuda.memory_reserved()
     llm.generate([random_prompt(300, seed) for seed in range(20)], SCORED)
-    assert engine_of(llm).executor._graphs
+    assert engine_of(llm).executor.graphs.replays
     assert torch.cuda.memory_reserved() - before < 64 * 2**20
 
 

@@ -29,16 +29,9 @@ def test_it_says_what_to_install(tiny, missing):
     assert 'pip install ".[cuda]"' in result.stderr or "nvidia-smi" in result.stderr
 
 
-@pytest.mark.parametrize(
-    ("option", "flag"),
-    [
-        ({"quantization": "int4"}, "--quantization int4"),
-        ({"kv_cache_dtype": "int8"}, "--kv-cache-dtype int8"),
-    ],
-)
-def test_what_it_lacks_is_refused_by_name(tiny, option, flag):
-    with pytest.raises(OptionError, match=f"{flag}: it is not supported with --device cuda"):
-        cuda(tiny, **option)
+def test_what_it_lacks_is_refused_by_name(tiny):
+    with pytest.raises(OptionError, match="int4: it is not supported with --device cuda"):
+        cuda(tiny, quantization="int4")
 
 
 def test_a_plan_from_a_profile_keeps_to_the_device(tmp_path):

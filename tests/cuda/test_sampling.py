@@ -10,23 +10,24 @@ from hypothesis import strategies as st
 
 from headway import SamplingParams
 from headway.backends.cuda.device import find_device
+from headway.backends.cuda.draws import LastDraws
 from headway.backends.cuda.penalties import Penalties
-from headway.backends.cuda.sampling import read_output, sample
+from headway.backends.cuda.sampling import read_outputs, sample
 from headway.backends.reference import sampling as reference
 from headway.core.step import DRAW, NO_TOKEN
 from tests.executors.test_sampling import VOCABULARY, row_of, sampling_params, step_with
 
-pytestmark = pytest.mark.triton
+pytestmark = [pytest.mark.triton, pytest.mark.slow]
 
 DEVICE = find_device()
 LOGITS = torch.randn(5, VOCABULARY, generator=torch.Generator().manual_seed(0)) * 2
 
 
 def outputs(logits, rows, penalties=None):
-    penalties = penalties or Penalties(DEVICE, VOCABULARY)
+    penalties = penalties or Penalties(DEVICE, VOCABULARY, LastDraws())
     penalties.count([row for row in rows if row.target == DRAW])
-    found = sample(logits.to(DEVICE.place, copy=True), rows, 20, penalties, DEVICE).tolist()
-    return list(map(read_output, found, rows))
+    found = sample(logits.to(DEVICE.place, copy=True), rows, 20, penalties, DEVICE)
+    return read_outputs(DEVICE.download(found)(), rows)
 
 
 def assert_as_the_reference(rows, penalties=None):
@@ -55,7 +56,7 @@ def test_penalties_count_kept_tokens_and_forget_wrong_guesses_and_earlier_reques
     # The bias confines the draws to the few tokens that the penalties then choose among.
     bias = dict.fromkeys(range(12), 50)
     params = SamplingParams(temperature=0, frequency_penalty=2, logit_bias=bias)
-    penalties, rng = Penalties(DEVICE, VOCABULARY), random.Random(0)
+    penalties, rng = Penalties(DEVICE, VOCABULARY, LastDraws()), random.Random(0)
     for _ in range(2):
         row = row_of(step_with(params, 0))
         for position in range(30, 70, 2):

@@ -119,11 +119,9 @@ def test_an_unknown_op_or_field_is_refused_by_name(tiny, backend, named):
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
-        ("gpt-oss experts", "sinks"),
-        ("gemma4", "Scale"),
-        ("nemotron-h", "Convolution: the field bias"),
+        ("granite hybrid", "SelectiveScan"),
+        ("nemotron-h", "SelectiveScan"),
         ("latent", "HeadLinear"),
-        ("lfm2 experts", "sigmoid"),
     ],
 )
 def test_the_gpu_names_what_it_lacks_for_a_family(folder_of, name, cause):

@@ -20,6 +20,7 @@ from tests.support.checkpoints import edit_json, write_checkpoint
 from tests.support.commands import as_json
 from tests.support.compressed import SHAPE, mixed_schemes, scheme_of, write_compressed
 from tests.support.engines import fingerprint, native, prompt_logprobs, random_prompt
+from tests.support.gpu import assert_multiplies
 from tests.support.kernels import weights_in_kernels
 from tests.support.packers import import_from_wheel
 
@@ -38,6 +39,12 @@ def assert_kept(folder, decoded, tolerance=0.0):
         for instruction_set in _native.instruction_sets():
             weights = weights_in_kernels(tensor, instruction_set)
             np.testing.assert_allclose(weights, expected, rtol=tolerance, err_msg=name)
+
+
+def assert_kept_on_a_gpu(folder, decoded):
+    name = "model.layers.0.mlp.down_proj.weight"
+    tensor = Safetensors(folder).tensor(Tensor(name, decoded[name].shape))
+    assert_multiplies(tensor, decoded[name], torch.bfloat16)
 
 
 def assert_served(folder, decoded, bounds=(0.03, 0.15), **fields):
@@ -144,6 +151,7 @@ def test_awq(tmp_path, group_size):
     config = {"quant_method": "awq", "bits": 4, "group_size": group_size, "version": "gemm"}
     decoded = requantise(tmp_path, pack, config | {"zero_point": True})
     assert_kept(tmp_path, decoded)
+    assert_kept_on_a_gpu(tmp_path, decoded)
     assert_served(tmp_path, decoded)
 
 
@@ -167,6 +175,7 @@ def test_gptq(tmp_path, bits, group_size, act_order):
     config = {"quant_method": "gptq", "bits": bits, "group_size": group_size, "desc_act": act_order}
     decoded = requantise(tmp_path, pack, config, **shape)
     assert_kept(tmp_path, decoded)
+    assert_kept_on_a_gpu(tmp_path, decoded)
     assert_served(tmp_path, decoded, **shape)
 
 

@@ -168,8 +168,8 @@ def test_a_preset_has_the_memory_that_its_card_reports(config, preset, mebibytes
     [
         ({"vocab_size": 9}, [], "'not_served' is not supported"),
         ({}, ["--hardware", "m4-max"], "no back end"),
-        ({}, ["--hardware", "l4", "--kv-cache-dtype", "int8"], "--kv-cache-dtype int8"),
-        ({"model_type": "gpt_oss", "num_local_experts": 4}, ["--gpu"], "cuda back end"),
+        ({}, ["--hardware", "l4", "--quantization", "int4"], "--quantization int4"),
+        ({"model_type": "granitemoehybrid"}, ["--gpu"], "cuda back end"),
     ],
 )
 def test_what_headway_could_not_serve_is_marked(config, fields, flags, cause):

@@ -19,6 +19,8 @@ class Slot:
         self.tokens.extend(assignment.reply)
         self.tables = [array("i") for _ in range(groups)]
         """The page table of each cache group."""
+        self.guessed = range(0)
+        """The positions of its last chunk's guesses."""
 
     def set_page(self, group: int, index: int, page: int) -> None:
         table = self.tables[group]
@@ -38,6 +40,12 @@ class SlotChunk(NamedTuple):
     snapshots: dict[int, dict[int, int]]
     """By cache group and then by position, the pages in which to save its state."""
     guesses: int = 0
+    replayed: int = 0
+    """How many right guesses come before it, which recurrent state has yet to take in."""
+
+    @property
+    def first_run(self) -> int:
+        return self.start - self.replayed
 
 
 class OutputRow(NamedTuple):
@@ -65,7 +73,8 @@ def triples(values: Ints) -> Iterator[tuple[int, int, int]]:
 
 
 class Slots:
-    def __init__(self) -> None:
+    def __init__(self, replays: bool = False) -> None:
+        self._replays = replays
         self._slots: dict[int, Slot] = {}
 
     def apply(self, step: StepInput) -> tuple[list[SlotChunk], list[OutputRow]]:
@@ -91,7 +100,10 @@ class Slots:
         ):
             slot = self._slots[number]
             slot.tokens[start:end] = array("i", step.tokens[row : row + end - start])
-            chunks.append(SlotChunk(slot, start, end, row, [], snapshots.get(number, {}), guessed))
+            right = range(slot.guessed.start, min(start, slot.guessed.stop))
+            saved, replayed = snapshots.get(number, {}), len(right) if self._replays else 0
+            chunks.append(SlotChunk(slot, start, end, row, [], saved, guessed, replayed))
+            slot.guessed = range(end - guessed, end)
             row += end - start
         return chunks
 

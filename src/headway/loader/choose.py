@@ -5,7 +5,7 @@ import importlib.util
 import logging
 import os
 
-from headway.backends.cuda.support import require_precisions
+from headway.backends.cuda.support import require_quantization
 from headway.config.options import Options
 from headway.core.errors import OptionError
 from headway.loader.backend import INSTALL_CUDA, Backend
@@ -35,7 +35,7 @@ def _cuda_is_installed() -> bool:
 
 
 def _cuda_backend(options: Options) -> Backend:
-    require_precisions(options.quantization, options.kv_cache_dtype)
+    require_quantization(options.quantization)
     try:
         from headway.loader.cuda import CudaBackend
     except ImportError as error:

@@ -1,9 +1,9 @@
 """Brings a model up on the CPU."""
 
 import logging
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from headway.backends.cpu import host
 from headway.backends.cpu.executor import CpuExecutor, check_block_size
@@ -11,8 +11,8 @@ from headway.backends.cpu.lowering import lower
 from headway.backends.cpu.packing import Packing
 from headway.config.options import Options
 from headway.core.sizes import format_size, parse_size
-from headway.core.step import Executor
-from headway.loader.backend import OnLoaded
+from headway.core.step import HiddenExecutor
+from headway.loader.backend import Companion, OnLoaded, warn_of_rounding
 from headway.models.program import Program
 from headway.scheduler.config import SchedulerConfig
 from headway.weights.cache import WeightCache, default_folder
@@ -43,14 +43,14 @@ class CpuBackend:
         self._on_loaded = on_loaded
         self.formats, self.weight_bytes = self._packing.format_names, self._packing.weight_bytes
         if quantization == "none":
-            _warn_of_rounding(self._packing.rounded_again())
+            warn_of_rounding(self._packing.rounded_again())
         available = self._available = host.available_memory()
         spare = min(available // 4, (available - self.weight_bytes) // 2)
         return max(_SMALLEST_DEFAULT_POOL, spare)
 
     def start(
         self, limits: SchedulerConfig, pool_bytes: int, meanwhile: Callable[[], None]
-    ) -> Executor:
+    ) -> HiddenExecutor:
         if self.weight_bytes + pool_bytes > self._available:
             logger.warning(
                 "The weights (%s) and a full KV cache (%s) exceed the %s of memory available. "
@@ -62,30 +62,19 @@ class CpuBackend:
             touching = background.submit(self._packing.touch_memory)
             meanwhile()
         touching.result()
-        return self.executor(self._packing, limits, self._on_loaded)
+        return self._executor(self._packing, limits, self._on_loaded)
 
     def beside(
         self, program: Program, checkpoint: Checkpoint, quantization: Quantization
-    ) -> Packing:
-        """Another program on the same threads. Its executor is made after this model's."""
+    ) -> Companion:
         packing = Packing(program, checkpoint, quantization, self.kernels, beside=self._packing)
         self.weight_bytes += packing.weight_bytes
-        return packing
+        return Companion(packing.weight_bytes, partial(self._executor, packing))
 
-    def executor(
+    def _executor(
         self, packing: Packing, limits: SchedulerConfig, on_loaded: OnLoaded = lambda weights: None
     ) -> CpuExecutor:
         model = lower(packing, on_loaded, self._cache)
         return CpuExecutor(
             model, limits.most_pages, limits.block_size, self._options.kv_cache_dtype
-        )
-
-
-def _warn_of_rounding(weights_by_type: Counter[str]) -> None:
-    if weights_by_type:
-        logger.warning(
-            "No kernel multiplies these %s weights as they are stored, so they are rounded again "
-            "to int8. They take %s, a byte each, and int8's error adds to the file's.",
-            " and ".join(sorted(weights_by_type)),
-            format_size(weights_by_type.total()),
         )

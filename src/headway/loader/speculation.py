@@ -4,14 +4,12 @@ import logging
 
 import numpy as np
 
-from headway.backends.cpu.executor import CpuExecutor
 from headway.config.options import Options
-from headway.core.errors import ModelError, OptionError
+from headway.core.errors import ModelError
 from headway.core.sizes import format_size, parse_size
-from headway.core.step import Executor, StepInput
+from headway.core.step import HiddenExecutor, StepInput
 from headway.engine.warmup import seed_cost_model
 from headway.loader.backend import Backend
-from headway.loader.cpu import CpuBackend
 from headway.models.families import build_program, family_of
 from headway.models.footprint import Footprint
 from headway.models.program import Program
@@ -38,25 +36,21 @@ class Speculation:
     """Its methods are called once each, in this order, between those of the back end."""
 
     def __init__(self, options: Options, backend: Backend, checkpoint: Checkpoint) -> None:
-        self._options = options
-        # A GPU's sums depend on the batch, so there a guess could change a reply.
-        self._cpu = backend if isinstance(backend, CpuBackend) and options.speculation else None
+        self._options, self._backend = options, backend
         self._source, self._quantization = checkpoint, options.quantization
         self._program: Program | None = None
-        if options.draft_model and not self._cpu:
-            raise OptionError("--draft-model needs --device cpu")
         if options.draft_model:
             self._source = open_checkpoint(find_model(options.draft_model))
             self._program = build_program(self._source.config, options.max_model_len)
             self._source.check(self._program.tensors)
             _check_vocabulary(self._source, checkpoint)
             self._quantization = _draft_quantization(self._program, self._source)
-        elif self._cpu:
+        elif options.speculation:
             self._program = _head_of(checkpoint)
 
     def prepare(self) -> None:
-        if self._cpu and self._program:
-            self._packing = self._cpu.beside(self._program, self._source, self._quantization)
+        if self._program:
+            self._companion = self._backend.beside(self._program, self._source, self._quantization)
 
     def take_share(self, program: Program, footprint: Footprint, spare: int) -> int:
         """The bytes that the guessing model takes from the KV cache, in proportion to its needs."""
@@ -66,7 +60,12 @@ class Speculation:
         own = Footprint.declared(self._program.cache_groups, options.kv_cache_dtype)
         context = min(options.max_model_len or program.max_context, self._program.max_context)
         wanted, served = own.allocated(context, size), footprint.allocated(context, size)
-        pool = spare if options.kv_cache_size is None else parse_size(str(options.kv_cache_size))
+        if options.kv_cache_size is None:
+            # Spare memory was measured before its weights were there.
+            weights = self._companion.weight_bytes
+            pool = max(0, spare - weights)
+        else:
+            weights, pool = 0, parse_size(str(options.kv_cache_size))
         share = min(pool * wanted // (wanted + served), _MOST_CONTEXTS * wanted)
         if options.max_model_len:
             share = min(share, max(0, pool - served))  # The context that was asked for comes first.
@@ -81,27 +80,26 @@ class Speculation:
             max_queue=0,
             prefix_caching=options.enable_prefix_caching and bool(options.draft_model),
         )
-        return share
+        return share + weights
 
     def start(
-        self, scheduler: Scheduler, executor: Executor, program: Program
+        self, scheduler: Scheduler, executor: HiddenExecutor, program: Program
     ) -> Speculator | None:
-        if not self._cpu:
+        if not self._options.speculation:
             return None
         guessers: list[Guesser] = [Lookup()]
         if self._program:
-            assert isinstance(executor, CpuExecutor)
-            own = self._cpu.executor(self._packing, self._limits)
+            own = self._companion.start(self._limits)
             guessers.append(self._model_guesser(self._program, own, executor, program.vocab_size))
             logger.info(
                 "Guesses come from %s: %s of weights, and %s of the KV cache",
                 self._options.draft_model or "the checkpoint's prediction head",
-                *map(format_size, (self._packing.weight_bytes, self._pool_bytes)),
+                *map(format_size, (self._companion.weight_bytes, self._pool_bytes)),
             )
         return Speculator(scheduler, [*guessers, GrammarGuesser()])
 
     def _model_guesser(
-        self, program: Program, own: CpuExecutor, served: CpuExecutor, vocab_size: int
+        self, program: Program, own: HiddenExecutor, served: HiddenExecutor, vocab_size: int
     ) -> Guesser:
         def give_hidden(step: StepInput) -> None:
             own.give_hidden(np.zeros((len(step.tokens), program.head.inputs), np.float32))

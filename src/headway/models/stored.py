@@ -151,6 +151,16 @@ class StoredTensor:
         blocks = self.blocks if self.row_order is None else self.blocks[self.row_order]
         return np.ascontiguousarray(blocks)
 
+    def stored_input_order(self) -> NDArray[np.intp] | None:
+        """Blocks cannot be taken apart, so a kernel puts its inputs in this order instead.
+
+        It is empty if they are in order already, and None if no order will do.
+        """
+        if self.column_order is None:
+            return np.zeros(0, np.intp)
+        is_whole = np.array_equal(np.sort(self.column_order), np.arange(self._whole_shape()[-1]))
+        return np.argsort(self.column_order) if is_whole else None
+
     def row_slices(self, values: int | None = None) -> Iterator[Self]:
         """The rows, about `values` values at a time, so that the file never stays resident."""
         length = self.shape[0]

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from headway.backends.cpu import host
 from headway.backends.cpu.packing import Packing
-from headway.backends.cuda.support import require_precisions, require_supported
+from headway.backends.cuda.formats import Formats
+from headway.backends.cuda.support import require_quantization, require_supported
 from headway.core.errors import HeadwayError, ModelError
 from headway.models.anatomy import Anatomy
 from headway.models.config import Config
@@ -23,8 +24,6 @@ from headway.weights.precision import (
     BITS,
     INT4_MEAN_BITS,
     Quantization,
-    estimate_bytes,
-    gpu_precisions,
 )
 from headway.weights.quantised.config import read_scheme
 from headway.weights.safetensors import is_text_model
@@ -63,14 +62,10 @@ def spec_of(
     footprint = anatomy.footprint(holding.kv_dtype, holding.kv_per_token, holding.state_size, cards)
     obstacles = _obstacles(config, anatomy, holding)
     is_quantised = bool(config.section("quantization_config").fields)
-    # The GPU back end holds a quantised file as int8.
-    is_widened = holding.hardware.platform == "cuda" and not obstacles
-    if is_widened and is_quantised and holding.quantization == "none":
-        holding = replace(holding, quantization="int8")
-
+    on_gpu = holding.hardware.platform == "cuda" and not obstacles
     size, source = holding.weights, "--weights"
     if size is None and checkpoint and anatomy.program and (is_quantised or not listing):
-        size = _held_bytes(anatomy, checkpoint, holding.quantization, is_widened)
+        size = _held_bytes(anatomy, checkpoint, holding.quantization, on_gpu)
         source = "the checkpoint's tensors, as Headway holds them"
     elif size is None and listing and holding.quantization == "none":
         size, source = _text_bytes(listing, config, anatomy), "the checkpoint's headers"
@@ -103,7 +98,7 @@ def _obstacles(config: Config, anatomy: Anatomy, holding: Holding) -> tuple[str,
         read_scheme(config)
         if hardware.platform == "cuda" and anatomy.program:
             require_supported(anatomy.program)
-            require_precisions(holding.quantization, holding.kv_dtype)
+            require_quantization(holding.quantization)
     except HeadwayError as error:
         found.append(str(error))
     return tuple(filter(None, found))
@@ -117,7 +112,7 @@ def _held_bytes(
     assert program
     checkpoint.check(program.tensors)
     if on_gpu:
-        return estimate_bytes(gpu_precisions(program, checkpoint, quantization))
+        return Formats(program, checkpoint, quantization).weight_bytes
     return Packing(program, checkpoint, quantization, host.instruction_set()).weight_bytes
 
 

@@ -53,21 +53,6 @@ def _most_sensitive(program: Program) -> list[Matrix]:
     return list(dict.fromkeys(ranked))
 
 
-def gpu_precisions(
-    program: Program, checkpoint: Checkpoint, quantization: Quantization, floats: Precision = "bf16"
-) -> dict[Matrix, Precision]:
-    """The GPU's kernels have one 16-bit type, and a quantised file becomes int8 there."""
-    chosen = choose_precisions(program, checkpoint, quantization)
-    chosen |= {
-        matrix: floats for matrix, held in chosen.items() if held in FLOAT_PRECISIONS.values()
-    }
-    return {matrix: "int8" if held == "stored" else held for matrix, held in chosen.items()}
-
-
-def estimate_bytes(precisions: dict[Matrix, Precision]) -> int:
-    return int(sum(matrix.size * BITS[held] for matrix, held in precisions.items()) / 8)
-
-
 def _stored_precision(matrix: Matrix, checkpoint: Checkpoint) -> Precision:
     tensors = [checkpoint.tensor(part) for part in matrix.parts]
     if not all(tensor.encoding.is_float for tensor in tensors):

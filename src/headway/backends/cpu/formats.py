@@ -102,29 +102,16 @@ def stored_format(tensor: StoredTensor) -> MatrixFormat:
 
 
 def _gguf_blocks(tensor: StoredTensor) -> GgufBlocks | None:
-    if tensor.encoding.name not in _GGUF_TYPES:
+    order = tensor.stored_input_order()
+    if tensor.encoding.name not in _GGUF_TYPES or order is None:
         return None
-    if tensor.column_order is None:
-        return GgufBlocks(tensor.encoding.name, b"")
-    # Blocks cannot be taken apart, so the inputs are put in the stored order instead.
-    stored_columns = tensor.encoding.values_in(tensor.blocks.shape[-1])
-    if not np.array_equal(np.sort(tensor.column_order), np.arange(stored_columns)):
-        return None
-    return GgufBlocks(tensor.encoding.name, _bytes(np.argsort(tensor.column_order)))
+    return GgufBlocks(tensor.encoding.name, _bytes(order))
 
 
 def _groups(tensor: GroupedTensor) -> Groups | None:
-    inputs, size = tensor.shape[1], tensor.group_shape[1]
-    if tensor.column_order is not None or inputs % _CHUNK:
+    size, order = tensor.group_shape[1], tensor.stored_input_order()
+    if order is None or tensor.shape[1] % _CHUNK:
         return None
-    order = b""
-    if tensor.column_groups is not None:
-        # Sorting the columns by group makes each group's inputs consecutive.
-        columns = np.argsort(tensor.column_groups, kind="stable")
-        if not np.array_equal(tensor.column_groups[columns], np.arange(inputs) // size):
-            return None
-        order = _bytes(columns)
-
     if tensor.levels is E2M1_LEVELS and size in (16, 32):
         is_e8m0 = tensor.scales.float_type == "F8_E8M0"
         scaling = _native.Scaling.e8m0 if is_e8m0 else _native.Scaling.e4m3
@@ -139,7 +126,7 @@ def _groups(tensor: GroupedTensor) -> Groups | None:
     else:
         return None
     name, bits = tensor.encoding.name, tensor.codes.bits
-    return Groups(name, order, bits, size, scaling, scale_type, tensor.factor)
+    return Groups(name, _bytes(order), bits, size, scaling, scale_type, tensor.factor)
 
 
 def _bytes(order: Indices) -> bytes:

@@ -1,11 +1,11 @@
 """The GPU, or the CPU standing in for it under Triton's interpreter. All that differs is here."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import psutil
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from headway.backends.cuda.kernels.common import INTERPRETED
@@ -23,6 +23,9 @@ class Device:
     def free_memory(self) -> int:
         return int(psutil.virtual_memory().available)
 
+    def release_unused(self) -> None:
+        pass
+
     def staged(self, values: Tensor) -> Tensor:
         """In memory that the device can fetch without holding up the host."""
         return values
@@ -30,11 +33,18 @@ class Device:
     def upload(self, values: Any, dtype: torch.dtype) -> Tensor:
         return self.staged(torch.as_tensor(values, dtype=dtype)).to(self.place, non_blocking=True)
 
+    def download(self, values: Tensor) -> Callable[[], NDArray[Any]]:
+        """Starts a copy. The result waits for that, and for no work that is queued later."""
+        return values.clone().numpy
+
     def wait(self) -> None:
         pass
 
-    def capture(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """A way to repeat the work, whose result lasts until anything captured is run again."""
+    def new_graph_memory(self) -> Any:
+        return None
+
+    def capture(self, work: Callable[[], Tensor], memory: Any) -> Callable[[], Tensor]:
+        """A way to repeat the work, whose result lasts until a graph in that memory runs again."""
         return work
 
 
@@ -48,16 +58,32 @@ class Gpu(Device):
     def free_memory(self) -> int:
         return torch.cuda.mem_get_info()[0]
 
+    def release_unused(self) -> None:
+        torch.cuda.empty_cache()
+
     def staged(self, values: Tensor) -> Tensor:
         return values.pin_memory()
+
+    def download(self, values: Tensor) -> Callable[[], NDArray[Any]]:
+        copy, copied = values.to("cpu", non_blocking=True), torch.cuda.Event()
+        copied.record()
+
+        def read() -> NDArray[Any]:
+            copied.synchronize()
+            return copy.numpy()
+
+        return read
 
     def wait(self) -> None:
         torch.cuda.synchronize()
 
-    def capture(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def new_graph_memory(self) -> Any:
+        return torch.cuda.graph_pool_handle()
+
+    def capture(self, work: Callable[[], Tensor], memory: Any) -> Callable[[], Tensor]:
         work()  # Kernels compile on first use, which a capture does not allow.
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._graph_memory):
+        with torch.cuda.graph(graph, pool=memory):
             result = work()
 
         def replay() -> Tensor:
@@ -65,10 +91,6 @@ class Gpu(Device):
             return result
 
         return replay
-
-    @cached_property
-    def _graph_memory(self) -> Any:
-        return torch.cuda.graph_pool_handle()
 
 
 def find_device() -> Device | None:

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from headway.backends.cuda.inputs import Inputs
 from headway.backends.cuda.kernels.attention import attend
+from headway.backends.cuda.kernels.experts import group_by_expert, mix, route
 from headway.backends.cuda.kernels.kv_store import rotate_and_store
 from headway.backends.cuda.kernels.recurrent import DeltaInputs, convolve, delta_rule
-from headway.backends.cuda.kernels.rowwise import gated_activation, rms_norm
+from headway.backends.cuda.kernels.rowwise import gate, rms_norm
 from headway.backends.cuda.state import State
-from headway.backends.cuda.weights import Matrices, Weights
+from headway.backends.cuda.weights import Weights
 from headway.backends.fusion import FusedAttention, FusedConvolution, FusedDeltaRule, GatedLinear
 from headway.models import ops
 
@@ -40,10 +41,11 @@ class _Rows:
             self.values[buffer], self.addends[buffer] = self[buffer], rows
         else:
             self.values[buffer] = rows
+            self.addends.pop(buffer, None)
 
 
-def forward(weights: Weights, state: State, inputs: Inputs) -> Tensor:
-    """Returns what the output head is to multiply: a row for each output."""
+def forward(weights: Weights, state: State, inputs: Inputs, given: Tensor | None) -> Tensor:
+    """Returns what the output head is to multiply. Every row is kept, so that shapes are fixed."""
     rows, dtype = _Rows(), weights.dtype
 
     @cache
@@ -51,40 +53,49 @@ def forward(weights: Weights, state: State, inputs: Inputs) -> Tensor:
         angles = inputs.positions[:, None] * frequencies
         return torch.cat([angles.cos(), angles.sin()], 1) * scale
 
-    def cos_sin(rotary: ops.Rotary) -> Tensor:
-        return tabulate(weights.frequencies[id(rotary)], rotary.scale)
+    def cos_sin(rotary: ops.Rotary | None) -> Tensor | None:
+        return tabulate(weights.frequencies[id(rotary)], rotary.scale) if rotary else None
+
+    def tasks_of(group: int) -> tuple[Tensor, Tensor, int]:
+        return inputs.tasks[group], inputs.lists, inputs.block_tokens[group]
 
     for place, op in enumerate(weights.program.ops):
         matrices, tensors = weights.matrices[place], weights.tensors[place]
         match op:
             case ops.Embed():
-                rows.put(op.target, matrices[0].look_up(inputs.tokens) * op.scale)
+                looked_up = matrices[0].look_up(inputs.tokens, dtype, op.scale)
+                rows.put(op.target, looked_up, op.accumulate)
+            case ops.AppendHidden():
+                assert given is not None
+                rows.put(op.target, torch.cat([rows[op.source].to(dtype), given], 1))
             case ops.RmsNorm():
                 addend, source = rows.addends.pop(op.source, None), rows[op.source]
-                wanted = torch.float32 if op.accumulate else dtype
-                normed = rms_norm(source, tensors["gain"], op.epsilon, wanted, addend=addend)
+                normed = torch.empty_like(source, dtype=torch.float32 if op.accumulate else dtype)
+                rms_norm(
+                    source[:, None], tensors["gain"], op.epsilon, normed[:, None], addend=addend
+                )
                 rows.put(op.target, normed, op.accumulate)
             case ops.Linear():
                 rows.put(op.target, matrices[0].times(rows[op.source].to(dtype)), op.accumulate)
             case GatedLinear():
-                both = matrices[0].times(rows[op.source].to(dtype))
-                rows.put(op.target, gated_activation(both, op.activation))
+                rows.put(op.target, matrices[0].gated(rows[op.source].to(dtype), op.activation))
             case ops.HeadNorm():
                 heads = rows.heads(op.view)
-                source = heads.flatten(1).contiguous()
-                heads.copy_(
-                    rms_norm(source, tensors["gain"], op.epsilon, heads.dtype).view_as(heads)
-                )
+                rms_norm(heads, tensors.get("gain"), op.epsilon, heads)
             case ops.Rotate():
                 _rotate(rows.heads(op.view), cos_sin(op.rotary))
             case ops.Activate():
-                heads = rows.heads(op.view)
-                heads.copy_(_activate(heads, op.activation))
+                gate(rows.heads(op.view), None, op.activation, rows.heads(op.view))
             case ops.Gate():
-                gated = rows.heads(op.values) * _activate(rows.heads(op.gates), op.activation)
-                rows.put(op.target, gated.flatten(1).contiguous().to(dtype))
+                values = rows.heads(op.values)
+                gated = values.new_empty(values.shape, dtype=dtype)
+                gate(rows.heads(op.gates), values, op.activation, gated)
+                rows.put(op.target, gated.flatten(1))
             case ops.ScaleRows():
-                rows.put(op.buffer, (rows[op.buffer] * rows[op.factors]).to(dtype))
+                values = rows[op.buffer][:, None]
+                gate(rows[op.factors][:, None].expand_as(values), values, "identity", values)
+            case ops.Scale():
+                rows[op.buffer].mul_(tensors["factor"])
             case ops.ScaleByPosition():
                 factors = 1 + op.strength * (inputs.positions // op.period).log1p()
                 rows.heads(op.view).mul_(factors[:, None, None])
@@ -92,46 +103,63 @@ def forward(weights: Weights, state: State, inputs: Inputs) -> Tensor:
                 group, kv = state.caches[place]
                 queries = rotate_and_store(
                     *(rows.heads(view).to(dtype) for view in (op.queries, op.keys, op.values)),
+                    inputs.positions,
+                    inputs.pages[group],
+                    kv,
                     query_gain=tensors.get("query_gain"),
                     key_gain=tensors.get("key_gain"),
                     epsilon=op.epsilon or 0.0,
-                    cos_sin=cos_sin(op.rotary) if op.rotary else None,
-                    positions=inputs.positions,
-                    pages=inputs.pages[group],
-                    cache=kv,
+                    cos_sin=cos_sin(op.rotary),
                 )
-                gates = rows.heads(op.gates) if op.gates else None
-                tables = inputs.table_starts[group], inputs.tables
-                rows.put(op.target, attend(op, queries, gates, inputs.blocks, *tables, kv))
+                attended = attend(
+                    queries,
+                    *tasks_of(group),
+                    kv,
+                    scale=op.scale,
+                    window=op.window,
+                    gates=rows.heads(op.gates) if op.gates else None,
+                    sinks=tensors.get("sinks"),
+                )
+                rows.put(op.target, attended)
+            case ops.SharedAttention():
+                group, kv = state.caches[place]
+                queries = rows.heads(op.queries).to(dtype)
+                no_heads, written = queries[:, :0], (inputs.positions, inputs.pages[group], kv)
+                queries = rotate_and_store(queries, no_heads, no_heads, *written)
+                read = *tasks_of(group), kv
+                rows.put(op.target, attend(queries, *read, scale=op.scale, window=op.shared.window))
             case FusedConvolution():
-                where = inputs.chunks, inputs.saves, state.recurrent[place]
-                source = rows.heads(op.source)[:, 0]
-                rows.put(op.target, convolve(source, tensors["weights"], op.silu, *where))
+                where = inputs.chunks, inputs.lists, state.recurrent[place]
+                source, taps = rows.heads(op.source)[:, 0], tensors["weights"]
+                rows.put(op.target, convolve(source, taps, tensors.get("bias"), op.silu, *where))
             case FusedDeltaRule():
-                where = inputs.chunks, inputs.saves, state.recurrent[place]
+                where = inputs.chunks, inputs.lists, state.recurrent[place]
                 views = op.queries, op.keys, op.values, op.betas, op.time_steps
-                given = DeltaInputs._make(map(rows.heads, views))
-                output = delta_rule(given, tensors["log_decay"], tensors["step_bias"], *where)
+                parts = DeltaInputs._make(map(rows.heads, views))
+                output = delta_rule(parts, tensors["log_decay"], tensors["step_bias"], *where)
                 if op.epsilon is not None:
+                    heads, output = output, torch.empty_like(output, dtype=dtype)
                     gates = rows.heads(op.gates) if op.gates else None
-                    output = rms_norm(output, tensors["gain"], op.epsilon, dtype, gates=gates)
-                rows.put(op.target, output)
+                    rms_norm(heads, tensors["gain"], op.epsilon, output, gates=gates)
+                rows.put(op.target, output.flatten(1))
             case ops.Route():
-                shares, chosen = rows[op.scores].float().softmax(1).topk(op.choices.width)
-                if op.normalise:
-                    shares /= shares.sum(1, keepdim=True)
-                rows.put(op.choices, chosen)
+                extras = tensors.get("bias"), tensors.get("expert_scales")
+                choices, shares = route(op, rows[op.scores], *extras)
+                rows.put(op.choices, choices)
                 rows.put(op.weights, shares)
             case ops.Experts():
-                source = rows[op.source].to(dtype)
-                results = _run_experts(op, source, rows[op.choices], *matrices)
-                mixed = (results * rows[op.weights][:, :, None]).sum(1)
-                rows.put(op.target, mixed, accumulate=True)
+                (gate_ups, downs), source = matrices, rows[op.source].to(dtype)
+                routed = group_by_expert(rows[op.choices], inputs.real_rows, len(op.downs))
+                from_rows = routed._replace(fanout=op.choices.width)
+                results = downs.times(
+                    gate_ups.gated(source, op.activation, from_rows), routed=routed
+                )
+                if not op.accumulate:
+                    rows.put(op.target, torch.empty_like(source))
+                # Not `rows[op.target]`, so that an addition goes on waiting for the next norm.
+                mix(results, rows[op.weights], rows.values[op.target], op.accumulate)
             case ops.SelectRows():
-                if not len(inputs.outputs):
-                    return rows[op.buffers[0]][:0]
-                for buffer in op.buffers if len(inputs.outputs) < len(inputs.tokens) else ():
-                    rows.put(buffer, rows[buffer].index_select(0, inputs.outputs))
+                pass
             case ops.Sample():
                 return rows[op.source].to(dtype)
             case _:
@@ -139,35 +167,9 @@ def forward(weights: Weights, state: State, inputs: Inputs) -> Tensor:
     raise ValueError("the program does not end by sampling")
 
 
-def _rotate(heads: Tensor, cos_sin: Tensor) -> None:
+def _rotate(heads: Tensor, cos_sin: Tensor | None) -> None:
+    assert cos_sin is not None
     pairs = cos_sin.shape[1] // 2
     cos, sin = cos_sin[:, None, :pairs], cos_sin[:, None, pairs:]
     low, high = heads[..., :pairs], heads[..., pairs : 2 * pairs]
     heads[..., : 2 * pairs] = torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
-
-
-def _activate(x: Tensor, activation: ops.Activation) -> Tensor:
-    match activation:
-        case "sigmoid":
-            return x.float().sigmoid()
-        case "silu":
-            return torch.nn.functional.silu(x.float())
-        case "gelu":
-            return torch.nn.functional.gelu(x.float(), approximate="tanh")
-    assert activation == "identity"
-    return x.float()
-
-
-def _run_experts(
-    op: ops.Experts, x: Tensor, chosen: Tensor, gate_up: Matrices, down: Matrices
-) -> Tensor:
-    """Rows × choices × width. Rows are sorted by expert, so shapes never depend on the routing."""
-    active = op.choices.width
-    experts, order = chosen.flatten().sort()
-    numbers = torch.arange(len(op.downs) + 1, device=x.device)
-    starts = torch.searchsorted(experts, numbers, out_int32=True)
-    gathered = x.index_select(0, order // active)
-    hidden = gated_activation(gate_up.times(gathered, starts), op.activation)
-    results = down.times(hidden, starts)
-    in_order = torch.empty_like(results).index_copy_(0, order, results)
-    return in_order.view(len(x), active, -1)

@@ -5,12 +5,13 @@ import torch
 from torch import Tensor
 
 from headway.backends.cuda.device import Device
+from headway.backends.cuda.draws import LastDraws
 from headway.backends.slots import OutputRow, Slot
 
 
 class Penalties:
-    def __init__(self, device: Device, vocabulary: int) -> None:
-        self._device = device
+    def __init__(self, device: Device, vocabulary: int, last_draws: LastDraws) -> None:
+        self._device, self._last_draws = device, last_draws
         # By slot and token: 1 if the prompt has it, plus 2 for each use in the reply.
         self._counts = torch.zeros(0, vocabulary, dtype=torch.int32, device=device.place)
         # By slot: whose tokens the counts are of, and how many of them.
@@ -77,6 +78,7 @@ class Penalties:
 
     def _add_uses(self, counts: Tensor, rows: list[int], tokens: list[int]) -> None:
         if rows:
-            row_index, token_index = self._device.upload([rows, tokens], torch.int64)
-            places = row_index * counts.shape[1] + token_index
+            row_index, token_index = self._device.upload([rows, tokens], torch.int32)
+            self._last_draws.fill_in(token_index)
+            places = row_index.long() * counts.shape[1] + token_index
             counts.view(-1).index_add_(0, places, torch.full_like(places, 2, dtype=counts.dtype))

@@ -106,6 +106,16 @@ class GroupedTensor(StoredTensor):
     def row_scales(self) -> NDArray[np.unsignedinteger]:
         return self.scales.bits[self.rows // self.group_shape[0]]
 
+    def stored_input_order(self) -> Indices | None:
+        """Sorting the columns by group makes each group's inputs consecutive."""
+        if self.column_order is not None:
+            return None
+        if self.column_groups is None:
+            return np.zeros(0, np.intp)
+        columns = np.argsort(self.column_groups, kind="stable")
+        in_turn = np.arange(len(columns)) // self.group_shape[1]
+        return columns if np.array_equal(self.column_groups[columns], in_turn) else None
+
     def _whole_shape(self) -> tuple[int, ...]:
         return self.stored_shape
 

@@ -6,7 +6,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headway.backends.cuda.kernels.common import floats, strides_of, tile_of
+from headway.backends.cuda.kernels.common import (
+    dot,
+    early_launch,
+    floats,
+    strides_of,
+    tile_of,
+    wait_for_inputs,
+)
 
 
 class LayerCache(NamedTuple):
@@ -16,6 +23,8 @@ class LayerCache(NamedTuple):
     """Cells × keys then values × heads × tokens × dimensions. A cell may hold other layers too."""
     cells: Tensor
     """The cell of each page."""
+    scales: Tensor | None
+    """If the arena is int8: cells × keys then values × heads × tokens."""
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -30,6 +39,7 @@ def _rotate_and_store(
     pages: tl.tensor,
     cells: tl.tensor,
     arena: tl.tensor,
+    scales: tl.tensor,
     out: tl.tensor,
     rows: int,
     epsilon: float,
@@ -48,6 +58,7 @@ def _rotate_and_store(
     VECTORS: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     # A row's heads are numbered through queries, keys and values.
     heads: tl.constexpr = QUERY_HEADS + 2 * KV_HEADS
     vector = (tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)).to(tl.int64)[:, None]
@@ -75,11 +86,34 @@ def _rotate_and_store(
         sine = floats(cosine + PAIRS, rotated)
         x = x * tl.load(cosine, rotated, other=1) + other * tl.where(column < PAIRS, -sine, sine)
 
+    if scales is not None:
+        x = tl.where(is_value, x, _spread_outliers(x, DIM, out.dtype.element_ty))
     tl.store(out + (row * QUERY_HEADS + head) * DIM + column, x, inside & is_query)
-    cell = tl.load(cells + tl.load(pages + row, row < rows, other=0)).to(tl.int64)
-    token = tl.load(positions + row, row < rows, other=0) % PAGE
-    target = arena + cell * CELL + ((head - QUERY_HEADS) * PAGE + token) * DIM
-    tl.store(target + column, x, inside & ~is_query)
+
+    page = tl.load(pages + row, row < rows, other=-1)
+    is_stored = (page >= 0) & ~is_query
+    cell = tl.load(cells + page, is_stored, other=0).to(tl.int64)
+    line = (head - QUERY_HEADS) * PAGE + tl.load(positions + row, is_stored, other=0) % PAGE
+    if scales is not None:
+        step = tl.maximum(tl.max(tl.abs(x), 1), 1e-30)[:, None] / 127
+        tl.store(scales + cell * (CELL // 4) + line, step, is_stored)
+        x = tl.floor(x / step + 0.5)
+    tl.store(arena + cell * CELL + line * DIM + column, x, inside & is_stored)
+
+
+@triton.jit
+def _spread_outliers(x: tl.tensor, DIM: tl.constexpr, FLOAT: tl.constexpr) -> tl.tensor:
+    """Keys have outlier channels. A Hadamard transform of keys and queries changes no score."""
+    if DIM >= 64:
+        at = tl.arange(0, 64)
+        shared = at[:, None] & at[None, :]
+        for shift in tl.static_range(3):
+            shared ^= shared >> (4 >> shift)
+        hadamard = tl.where(shared % 2 == 0, 0.125, -0.125).to(FLOAT)
+        runs = x.reshape(x.numel // 64, 64)
+        turned = dot(runs.to(FLOAT), hadamard, tl.zeros_like(runs)).reshape(x.shape)
+        x = tl.where(tl.arange(0, x.shape[1])[None, :] < DIM // 64 * 64, turned, x)
+    return x
 
 
 @triton.jit
@@ -91,18 +125,22 @@ def rotate_and_store(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    *,
-    query_gain: Tensor | None,
-    key_gain: Tensor | None,
-    epsilon: float,
-    cos_sin: Tensor | None,
     positions: Tensor,
     pages: Tensor,
     cache: LayerCache,
+    *,
+    query_gain: Tensor | None = None,
+    key_gain: Tensor | None = None,
+    epsilon: float = 0.0,
+    cos_sin: Tensor | None = None,
 ) -> Tensor:
-    """Returns the queries, normalised and rotated. `cos_sin` has each row's cosines, then sines."""
+    """Returns the queries, as they must be to meet the stored keys.
+
+    `cos_sin` has each row's cosines, then its sines. A row whose page is -1 stores nothing, and
+    the keys and values may have no heads.
+    """
     rows, query_heads, dim = queries.shape
-    _, _, kv_heads, page, _ = cache.arena.shape
+    kv_heads, page = keys.shape[1], cache.arena.shape[3]
     pairs = 0 if cos_sin is None else cos_sin.shape[1] // 2
     out = queries.new_empty(queries.shape)
     tile, padded = tile_of(dim)
@@ -117,6 +155,7 @@ def rotate_and_store(
         pages,
         cache.cells,
         cache.arena,
+        cache.scales,
         out,
         rows,
         epsilon,
@@ -131,5 +170,6 @@ def rotate_and_store(
         CELL=cache.arena.stride(0),
         VECTORS=tile,
         PADDED=padded,
+        **early_launch(),
     )
     return out

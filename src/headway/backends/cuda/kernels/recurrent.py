@@ -1,6 +1,7 @@
 """Layers that keep a fixed state: a causal convolution, and the gated delta rule.
 
 A program reads its part of a chunk's state once, and writes it at each of the chunk's saves.
+A save is a number of tokens and a page. The page is -1 after guesses, which must leave no trace.
 """
 
 from typing import NamedTuple
@@ -10,9 +11,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headway.backends.cuda.kernels.common import floats, silu, strides_of
+from headway.backends.cuda.kernels.common import (
+    early_launch,
+    floats,
+    silu,
+    strides_of,
+    wait_for_inputs,
+)
 
-_CHANNELS, _TOKENS, _VALUES = 128, 16, 32
+CHUNK_FIELDS = tl.constexpr(5)
+"""First row, first position, page, and the start and end of its saves. Padding has none."""
+
+_CHANNELS, _TOKENS, _VALUES, _DELTA_WARPS = 128, 16, 16, 1
 
 
 class LayerState(NamedTuple):
@@ -36,6 +46,14 @@ class DeltaInputs(NamedTuple):
 
 
 @triton.jit
+def _read_chunk(chunks: tl.tensor, cells: tl.tensor, PAGE_CELLS: tl.constexpr) -> tl.tuple:
+    chunk = chunks + tl.program_id(0) * CHUNK_FIELDS
+    first_row, resumes = tl.load(chunk).to(tl.int64), tl.load(chunk + 1) > 0
+    own = cells + tl.load(chunk + 2) * PAGE_CELLS
+    return first_row, resumes, own, tl.load(chunk + 3), tl.load(chunk + 4)
+
+
+@triton.jit
 def _locate(
     arena: tl.tensor,
     page_cells: tl.tensor,
@@ -46,10 +64,11 @@ def _locate(
     return arena + tl.load(page_cells + at // CELL, mask, other=0).to(tl.int64) * CELL + at % CELL
 
 
-@triton.jit(do_not_specialize=["offset"])
+@triton.jit
 def _convolve(
     source: tl.tensor,
     weights: tl.tensor,
+    bias: tl.tensor,
     chunks: tl.tensor,
     saves: tl.tensor,
     cells: tl.tensor,
@@ -65,11 +84,11 @@ def _convolve(
     CHANNELS: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    chunk = chunks + tl.program_id(0) * 4
-    first_row, resumes = tl.load(chunk).to(tl.int64), tl.load(chunk + 1) > 0
-    first_save, last_save = tl.load(chunk + 2), tl.load(chunk + 3)
-    tokens = tl.load(saves + 2 * last_save)
-    own = cells + tl.load(saves + 2 * last_save + 1) * PAGE_CELLS
+    wait_for_inputs()
+    first_row, resumes, own, first_save, end_save = _read_chunk(chunks, cells, PAGE_CELLS)
+    if first_save == end_save:
+        return
+    tokens = tl.load(saves + end_save - 2)
     channel = (tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS))[None, :]
     lane, rows = tl.arange(0, TOKENS)[:, None], source + first_row * STRIDE + channel
     # Token -1 is the newest that the state remembers.
@@ -84,24 +103,27 @@ def _convolve(
             x = floats(_locate(arena, own, history + token * WIDTH, old, CELL), old)
             x += floats(rows + token * STRIDE, inside & (token >= 0))
             total += x * floats(weights + channel * TAPS + tap, channel < WIDTH)
+        if bias is not None:
+            total += floats(bias + channel, channel < WIDTH)
         if SILU:
             total = silu(total)
         tl.store(out + (first_row + base + lane) * WIDTH + channel, total, inside)
 
-    inside = (lane < TAPS - 1) & (channel < WIDTH)
-    for save in range(first_save, last_save + 1):
-        token = tl.load(saves + 2 * save) - 1 - lane
+    for save in range(first_save, end_save, 2):
+        token, page = tl.load(saves + save) - 1 - lane, tl.load(saves + save + 1)
+        inside = (lane < TAPS - 1) & (channel < WIDTH) & (page >= 0)
         old = inside & (token < 0) & resumes
         x = floats(_locate(arena, own, history + token * WIDTH, old, CELL), old)
         x += floats(rows + token * STRIDE, inside & (token >= 0))
         tl.debug_barrier()  # The last save overwrites what other threads have been reading.
-        page = cells + tl.load(saves + 2 * save + 1) * PAGE_CELLS
-        tl.store(_locate(arena, page, history - (lane + 1) * WIDTH, inside, CELL), x, inside)
+        at = history - (lane + 1) * WIDTH
+        tl.store(_locate(arena, cells + page * PAGE_CELLS, at, inside, CELL), x, inside)
 
 
 def convolve(
     source: Tensor,
     weights: Tensor,
+    bias: Tensor | None,
     then_silu: bool,
     chunks: Tensor,
     saves: Tensor,
@@ -112,6 +134,7 @@ def convolve(
     _convolve[(len(chunks), triton.cdiv(width, _CHANNELS))](
         source,
         weights,
+        bias,
         chunks,
         saves,
         state.cells,
@@ -126,6 +149,7 @@ def convolve(
         CELL=state.arena.shape[1],
         CHANNELS=_CHANNELS,
         TOKENS=max(_TOKENS, triton.next_power_of_2(taps)),
+        **early_launch(),
     )
     return out
 
@@ -135,7 +159,7 @@ def _unit(x: tl.tensor) -> tl.tensor:
     return x * tl.rsqrt(tl.sum(x * x) + 1e-6)
 
 
-@triton.jit(do_not_specialize=["offset"])
+@triton.jit
 def _delta_rule(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -169,22 +193,23 @@ def _delta_rule(
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
 ) -> None:
-    chunk, head = chunks + tl.program_id(0) * 4, tl.program_id(1)
-    first_row, resumes = tl.load(chunk).to(tl.int64), tl.load(chunk + 1) > 0
-    first_save, last_save = tl.load(chunk + 2), tl.load(chunk + 3)
+    wait_for_inputs()
+    first_row, resumes, own, first_save, end_save = _read_chunk(chunks, cells, PAGE_CELLS)
+    if first_save == end_save:
+        return
+    head = tl.program_id(1)
     key, value = tl.arange(0, KEYS), tl.program_id(2) * VALUES + tl.arange(0, VALUES)
     is_key, is_value = key < KEY_DIM, value < DIM
     at = offset + (head * DIM + value[:, None]) * KEY_DIM + key[None, :]
     inside = is_value[:, None] & is_key[None, :]
-    own = cells + tl.load(saves + 2 * last_save + 1) * PAGE_CELLS
     state = floats(_locate(arena, own, at, inside, CELL), inside & resumes)
 
     decay_rate, step_bias = tl.exp(tl.load(log_decay + head)), tl.load(step_biases + head)
     key_head = head // (HEADS // KEY_HEADS)
     done = first_save * 0
-    for save in range(first_save, last_save + 1):
-        until = tl.load(saves + 2 * save)
-        for token in range(done, until):
+    for save in range(first_save, end_save, 2):
+        until, page = tl.load(saves + save), tl.load(saves + save + 1)
+        for token in tl.range(done, until, num_stages=3):
             row = first_row + token
             q = floats(queries + row * QUERY_ROW + key_head * QUERY_HEAD + key, is_key)
             k = floats(keys + row * KEY_ROW + key_head * KEY_HEAD + key, is_key)
@@ -201,8 +226,8 @@ def _delta_rule(
             output = tl.sum(state * query[None, :], 1)
             tl.store(out + (row * HEADS + head) * DIM + value, output, is_value)
         done = until
-        page = cells + tl.load(saves + 2 * save + 1) * PAGE_CELLS
-        tl.store(_locate(arena, page, at, inside, CELL), state, inside)
+        is_saved = inside & (page >= 0)
+        tl.store(_locate(arena, cells + page * PAGE_CELLS, at, is_saved, CELL), state, is_saved)
 
 
 def delta_rule(
@@ -215,7 +240,7 @@ def delta_rule(
 ) -> Tensor:
     rows, heads, dim = inputs.values.shape
     _, key_heads, key_dim = inputs.keys.shape
-    out = inputs.values.new_empty(rows, heads * dim, dtype=torch.float32)
+    out = inputs.values.new_empty(rows, heads, dim, dtype=torch.float32)
     _delta_rule[(len(chunks), heads, triton.cdiv(dim, _VALUES))](
         *inputs,
         log_decay,
@@ -239,5 +264,7 @@ def delta_rule(
         CELL=state.arena.shape[1],
         KEYS=triton.next_power_of_2(key_dim),
         VALUES=_VALUES,
+        num_warps=_DELTA_WARPS,
+        **early_launch(),
     )
     return out

@@ -1,13 +1,21 @@
-"""Norms and the gated activation."""
+"""Norms, gates and the like, which take each row by itself."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from headway.backends.cuda.kernels.common import floats, silu, strides_of, tile_of
+from headway.backends.cuda.kernels.common import (
+    early_launch,
+    floats,
+    gated,
+    silu,
+    strides_of,
+    tile_of,
+    wait_for_inputs,
+)
 
-_ACTIVATION_TILE = 1024
+_TILE = tl.constexpr(1024)
 
 
 @triton.jit(do_not_specialize=["vectors"])
@@ -19,80 +27,128 @@ def _norm(
     out: tl.tensor,
     vectors: int,
     epsilon: float,
-    WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    GAINS: tl.constexpr,
+    SOURCE_ROW: tl.constexpr,
+    SOURCE_HEAD: tl.constexpr,
     GATE_ROW: tl.constexpr,
     GATE_HEAD: tl.constexpr,
+    OUT_ROW: tl.constexpr,
+    OUT_HEAD: tl.constexpr,
     VECTORS: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
     vector = (tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)).to(tl.int64)[:, None]
-    column = tl.arange(0, PADDED)[None, :]
-    at, inside = vector * WIDTH + column, (vector < vectors) & (column < WIDTH)
-    x = floats(source + at, inside)
+    row, head, column = vector // HEADS, vector % HEADS, tl.arange(0, PADDED)[None, :]
+    inside = (vector < vectors) & (column < DIM)
+    gains = 1.0
+    if gain is not None:
+        gains = floats(gain + head % GAINS * DIM + column, inside)
+    wait_for_inputs()
+    at = source + row * SOURCE_ROW + head * SOURCE_HEAD + column
+    x = floats(at, inside)
     if addend is not None:
-        x += floats(addend + at, inside)
-        tl.store(source + at, x, inside)
-    x *= tl.rsqrt(tl.sum(x * x, 1) / WIDTH + epsilon)[:, None]
-    x *= floats(gain + column, column < WIDTH)
+        x += floats(addend + vector * DIM + column, inside)
+        tl.store(at, x, inside)
+    x *= tl.rsqrt(tl.sum(x * x, 1) / DIM + epsilon)[:, None] * gains
     if gates is not None:
-        gate = gates + vector // HEADS * GATE_ROW + vector % HEADS * GATE_HEAD
-        x *= silu(floats(gate + column, inside))
-    tl.store(out + at, x, inside)
+        x *= silu(floats(gates + row * GATE_ROW + head * GATE_HEAD + column, inside))
+    tl.store(out + row * OUT_ROW + head * OUT_HEAD + column, x, inside)
 
 
 def rms_norm(
     source: Tensor,
-    gain: Tensor,
+    gain: Tensor | None,
     epsilon: float,
-    dtype: torch.dtype,
+    out: Tensor,
     *,
     addend: Tensor | None = None,
     gates: Tensor | None = None,
-) -> Tensor:
-    """Normalises each run of the gain's width. `addend` is first added to the source, in place."""
-    out, width = torch.empty_like(source, dtype=dtype), len(gain)
-    vectors, (tile, padded) = source.numel() // width, tile_of(width)
-    _norm[(triton.cdiv(vectors, tile),)](
+) -> None:
+    """Over rows × heads × dimensions. `addend` is first added to the source, in place."""
+    rows, heads, dim = source.shape
+    tile, padded = tile_of(dim)
+    _norm[(triton.cdiv(rows * heads, tile),)](
         source,
         addend,
         gates,
         gain,
         out,
-        vectors,
+        rows * heads,
         epsilon,
-        WIDTH=width,
-        HEADS=source.shape[1] // width,
+        HEADS=heads,
+        DIM=dim,
+        GAINS=1 if gain is None else len(gain) // dim,
+        **strides_of("SOURCE", source),
         **strides_of("GATE", gates),
+        **strides_of("OUT", out),
         VECTORS=tile,
         PADDED=padded,
         num_warps=8,
+        **early_launch(),
     )
-    return out
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _gate(
-    both: tl.tensor,
+    gates: tl.tensor,
+    values: tl.tensor,
     out: tl.tensor,
     rows: int,
-    WIDTH: tl.constexpr,
-    GELU: tl.constexpr,
-    TILE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    GATE_ROW: tl.constexpr,
+    GATE_HEAD: tl.constexpr,
+    GATE_COLUMN: tl.constexpr,
+    VALUE_ROW: tl.constexpr,
+    VALUE_HEAD: tl.constexpr,
+    OUT_ROW: tl.constexpr,
+    OUT_HEAD: tl.constexpr,
 ) -> None:
-    at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-    row = at // WIDTH
-    gate = floats(both + at + row * WIDTH, row < rows)
-    up = floats(both + at + row * WIDTH + WIDTH, row < rows)
-    # The approximation of gelu by tanh, rewritten as a sigmoid.
-    inner = gate * (1.59576912 + 0.0713548163 * gate * gate) if GELU else gate
-    tl.store(out + at, gate * tl.sigmoid(inner) * up, row < rows)
+    wait_for_inputs()
+    at = tl.program_id(0).to(tl.int64) * _TILE + tl.arange(0, _TILE)
+    row, head, column = at // (HEADS * DIM), at // DIM % HEADS, at % DIM
+    gate = floats(gates + row * GATE_ROW + head * GATE_HEAD + column * GATE_COLUMN, row < rows)
+    value = 1.0
+    if values is not None:
+        value = floats(values + row * VALUE_ROW + head * VALUE_HEAD + column, row < rows)
+    target = out + row * OUT_ROW + head * OUT_HEAD + column
+    tl.store(target, gated(gate, value, ACTIVATION), row < rows)
 
 
-def gated_activation(both: Tensor, activation: str) -> Tensor:
-    rows, width = len(both), both.shape[1] // 2
-    out = both.new_empty(rows, width)
-    _gate[(triton.cdiv(out.numel(), _ACTIVATION_TILE),)](
-        both, out, rows, WIDTH=width, GELU=activation == "gelu", TILE=_ACTIVATION_TILE
+def gate(gates: Tensor, values: Tensor | None, activation: str, out: Tensor) -> None:
+    """Over rows × heads × dimensions. Without values, it only applies the activation."""
+    rows, heads, dim = out.shape
+    _gate[(triton.cdiv(out.numel(), _TILE.value),)](
+        gates,
+        values,
+        out,
+        rows,
+        ACTIVATION=activation,
+        HEADS=heads,
+        DIM=dim,
+        **strides_of("GATE", gates),
+        GATE_COLUMN=gates.stride(2),
+        **strides_of("VALUE", values),
+        **strides_of("OUT", out),
+        **early_launch(),
     )
-    return out
+
+
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["tokens"])
+def _fill_in(tokens: tl.tensor, drawn: tl.tensor, count: int) -> None:
+    at = tl.program_id(0) * _TILE + tl.arange(0, _TILE)
+    token = tl.load(tokens + at, at < count, other=0)
+    tl.store(tokens + at, tl.maximum(tl.load(drawn - 1 - token, token < 0, other=0), 0), token < 0)
+
+
+def fill_in(tokens: Tensor, drawn: Tensor) -> None:
+    """Replaces each negative token t with drawn[-1 - t]."""
+    assert tokens.dtype == drawn.dtype == torch.int32
+    _fill_in[(triton.cdiv(len(tokens), _TILE.value),)](
+        tokens,
+        drawn,
+        len(tokens),
+    )
