@@ -106,11 +106,17 @@ def test_a_plan_counts_the_capacity_that_guesses_add(profile):
     assert guessing["rate_req_s"] > 2 * plain["rate_req_s"]
 
 
+def test_a_gpu_takes_an_acceptance_rate_too():
+    def steps(*flags):
+        return as_json("simulate", "--profile", "h100", "--model", SMOL, *ONE_USER, *flags)["steps"]
+
+    assert steps("--acceptance-rate", 0.8) < steps() / 2
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
         (["--profile", "unit", "--acceptance-rate", 0.5, "--no-speculation"], "needs speculation"),
-        (["--profile", "h100", "--model", SMOL, "--acceptance-rate", 0.5], "and so a CPU"),
         (["--profile", "unit", "--draft-model", SMOL], "needs a profile"),
     ],
 )

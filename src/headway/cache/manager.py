@@ -156,6 +156,15 @@ class CacheManager:
                 if group.slide(sequence):
                     self._outdated.add(sequence)
 
+    def recount(self, sequence: Sequence) -> None:
+        """Its length has changed since its last commit."""
+        self._outdated.add(sequence)
+
+    def evict_all(self) -> None:
+        """Forgets every prefix that no sequence holds."""
+        for group in self.groups:
+            self.pool.evict_all(group.pages)
+
     def release(self, sequence: Sequence) -> None:
         # What is given back first is evicted first.
         for group in (*self._sliding, *self._full, *self._recurrent):

@@ -75,6 +75,10 @@ class PagePool:
         else:
             group.free.append(page)
 
+    def evict_all(self, group: GroupPages) -> None:
+        for page in [page for owner, page in self._cached if owner is group]:
+            self._evict(group, page)
+
     def _make_room(self) -> None:
         """Releases a free page's memory, or else frees the least recently used cached page."""
         for group in self.groups:
@@ -84,6 +88,9 @@ class PagePool:
                 self.resident -= group.cost
                 group.on_release(page)
                 return
-        (group, page), _ = self._cached.popitem(last=False)
+        self._evict(*next(iter(self._cached)))
+
+    def _evict(self, group: GroupPages, page: int) -> None:
+        del self._cached[group, page]
         group.on_evict(page)
         group.free.append(page)

@@ -1,7 +1,7 @@
 """What passes between the scheduler and an executor. All of it is plain, immutable data."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,8 @@ DRAW = -1
 NO_LOGPROBS = -1
 NO_TOKEN = -1
 """What an executor draws from logits that are not finite."""
+PENDING = -2
+"""In `StepInput.tokens`, the token that this slot drew in the step launched just before."""
 
 
 class SlotAssignment(NamedTuple):
@@ -95,6 +97,20 @@ StepResult = list[Output]
 
 class Executor(Protocol):
     def run(self, step: StepInput) -> StepResult: ...
+
+
+@runtime_checkable
+class AsyncExecutor(Executor, Protocol):
+    """Its device runs steps in the order of their launch, while the engine plans the next.
+
+    At most two steps are unread at a time, and results are read in order. PENDING is only ever
+    the single token of a chunk, whose slot's chunk in the step before had no guesses and one draw,
+    as its last output. A step that holds it has no guesses. The executor puts the drawn token in
+    its place, or 0 for NO_TOKEN.
+    """
+
+    def launch(self, step: StepInput) -> Callable[[], StepResult]:
+        """Queues the step and returns at once. The returned function waits for its result."""
 
 
 class HiddenExecutor(Executor, Protocol):

@@ -9,9 +9,10 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 from headway.core.errors import EngineError, HeadwayError, Overloaded
 from headway.core.sequence import Finish, Sequence
-from headway.core.step import Clock, Executor, StepResult
+from headway.core.step import AsyncExecutor, Clock, Executor, StepResult
 from headway.engine.events import Observer, ScheduledStep, Step, Update
-from headway.engine.results import take_draw, take_outputs
+from headway.engine.launches import Launches
+from headway.engine.results import take_draw, take_outputs, without_ended
 from headway.scheduler.admission import Admission
 from headway.scheduler.cost import Work
 from headway.scheduler.plan import StepPlan
@@ -22,21 +23,24 @@ logger = logging.getLogger(__name__)
 
 # The longest that a step waits for grammars. A sequence whose mask is later sits steps out.
 _MASK_SECONDS = 0.005
+# A step that is planned ahead cannot take a newcomer, so it must start within this long.
+_MOST_SECONDS_AHEAD = 0.05
 
 
 class Engine:
     """One thread calls `step`; any may submit and cancel.
 
-    The lock is free while the executor runs, so a refusal never waits for a step.
+    The lock is free while the executor runs, so a refusal never waits for a step. If the executor
+    can launch steps, the next is planned and launched before the result of this one is read.
     """
 
     def __init__(
         self, scheduler: Scheduler, executor: Executor, clock: Clock = time.monotonic
     ) -> None:
         self.scheduler = scheduler
+        self.clock = clock
         self.executor = executor
         self.speculator: Speculator | None = None
-        self.clock = clock
         self.observers: list[Observer] = []
         self.deliver: Callable[[list[Update]], None] = lambda updates: None
         self.failure: EngineError | None = None
@@ -46,6 +50,20 @@ class Engine:
         self._cancels: deque[tuple[Sequence, Finish]] = deque()
         self._last_plan: StepPlan = []
         self._late_masks: set[Future[None]] = set()
+        # Whether the scheduler has taken the current step's positions as computed already.
+        self._is_committed = False
+        self._failed_steps: list[ScheduledStep] = []
+
+    @property
+    def executor(self) -> Executor:
+        return self._executor
+
+    @executor.setter
+    def executor(self, executor: Executor) -> None:
+        self._executor = executor
+        self._launches: Launches | None = None
+        if isinstance(executor, AsyncExecutor):
+            self._launches = Launches(executor, self.clock)
 
     def submit(self, request: list[Sequence]) -> None:
         with self._lock:
@@ -59,52 +77,47 @@ class Engine:
                 raise
 
     def cancel(self, sequence: Sequence, finish: Finish = Finish.CANCELLED) -> None:
-        """Takes effect before the next step, since this one may be using the sequence's pages."""
+        """Takes effect as the next step is planned, since this one may be using its pages."""
         if not sequence.finish:
             self._cancels.append((sequence, finish))
 
     def step(self) -> bool:
-        """Returns whether there was anything to run."""
-        step = self.begin_step()
-        if step:
-            self.end_step(step, self.executor.run(step.input))
+        """Ends one step, and returns whether there was anything to run."""
+        if self._launches:
+            step = self._step_with_overlap(self._launches)
+        elif step := self.begin_step():
+            self.end_step(step, self._executor.run(step.input))
         late = self._late_masks
         if late:
             self._late_masks = wait(late, 0 if step else _MASK_SECONDS, FIRST_COMPLETED).not_done
         return bool(step or late)
 
     def begin_step(self) -> ScheduledStep | None:
-        scheduler = self.scheduler
         drafting = self._guess_ahead()
         with self._lock:
-            now = self.clock()
-            self._announce([*self._apply_cancels(now), *self.admission.expire(now)])
-            if self.current_step:
-                scheduler.abandon(self.current_step.input)
-                self.current_step = None
-            plan = scheduler.schedule(now)
-            if not plan:
-                return None
-            step_input = scheduler.step_input(plan)
-            work = Work.of(step_input)
-            predicted = scheduler.cost.predict(work)
-        self.current_step = ScheduledStep(
-            plan, step_input, work, now, self.clock(), predicted, drafting
-        )
+            if self._failed_steps:
+                self._abandon(self._failed_steps)
+            elif self.current_step:
+                self._abandon([self.current_step])
+            self.current_step = self._schedule(drafting)
         return self.current_step
 
-    def end_step(self, step: ScheduledStep, result: StepResult) -> None:
+    def end_step(
+        self, step: ScheduledStep, result: StepResult, ended_at: float | None = None
+    ) -> None:
         scheduler = self.scheduler
-        now = self.clock()
+        now = self.clock() if ended_at is None else ended_at
         self.current_step = None
         with self._lock:
             if self.failure:
                 return
+            plan, result = without_ended(step, result) if self._launches else (step.plan, result)
             scheduler.cost.observe(step.work, now - step.started_at)
-            self.admission.forecast.observe_step(now - step.planned_at + step.drafting)
+            seconds = now - step.planned_at - step.queued + step.drafting
+            self.admission.forecast.observe_step(seconds, step.queued)
             running = len(scheduler.running)
             record = Step(
-                plan=step.plan,
+                plan=plan,
                 work=step.work,
                 started_at=step.started_at,
                 ended_at=now,
@@ -117,7 +130,8 @@ class Engine:
             )
             for observer in self.observers:
                 observer.on_step(record)
-            self.deliver(self._commit(step.plan, result, now))
+            self.deliver(self._commit(plan, result, now))
+            self._is_committed = False
             self._last_plan = step.plan if self.speculator else []
 
     def release_pages(self) -> None:
@@ -125,6 +139,8 @@ class Engine:
 
         Call it between this engine's steps, and before that model runs the step that took it.
         """
+        if self._launches and self._launches.oldest and self.scheduler.cache.page_ops:
+            self._step_with_overlap(self._launches, may_launch=False)
         with self._lock:
             if not self.scheduler.cache.page_ops:
                 return
@@ -144,17 +160,83 @@ class Engine:
             for sequence in live:
                 self._record_finish(sequence)
 
+    def _schedule(self, drafting: float = 0.0, ahead: bool = False) -> ScheduledStep | None:
+        scheduler, now = self.scheduler, self.clock()
+        self._announce([*self._apply_cancels(now), *self.admission.expire(now)])
+        plan = scheduler.schedule_ahead(now) if ahead else scheduler.schedule(now)
+        if not plan:
+            return None
+        step_input = scheduler.step_input(plan)
+        work = Work.of(step_input)
+        predicted = scheduler.cost.predict(work)
+        return ScheduledStep(plan, step_input, work, now, self.clock(), predicted, drafting)
+
+    def _step_with_overlap(
+        self, launches: Launches, may_launch: bool = True
+    ) -> ScheduledStep | None:
+        step, following = launches.oldest or self.begin_step(), None
+        if not step:
+            return None
+        try:
+            if not launches.oldest:
+                launches.launch(step)
+            if may_launch and not self._needs_result(step, launches.pause):
+                following = self._schedule_after(step)
+            if following:
+                launches.launch(following)
+            self.end_step(*launches.read())
+        except BaseException:
+            self._failed_steps = [step, following] if following else [step]
+            launches.discard()
+            raise
+        self.current_step = launches.oldest
+        return step
+
+    def _needs_result(self, step: ScheduledStep, pause: float) -> bool:
+        """Whether the next step is better planned once this one has ended."""
+        scheduler = self.scheduler
+        # A grammar's mask depends on the token before.
+        if self.failure or step.input.guesses or any(each.guide for each in scheduler.running):
+            return True
+        has_room = not scheduler.waiting and len(scheduler.running) < scheduler.config.slots
+        if has_room and step.started_at + step.predicted - self.clock() > _MOST_SECONDS_AHEAD:
+            return True
+        try:
+            return bool(self.speculator and self.speculator.is_worth_waiting(pause))
+        except Exception:
+            self._stop_speculating()
+            return False
+
+    def _schedule_after(self, step: ScheduledStep) -> ScheduledStep | None:
+        """The device runs steps in order, so the next can use whatever this one computes."""
+        with self._lock:
+            self._is_committed = True
+            for sequence, start, end in step.plan:
+                if not sequence.finish:
+                    self.scheduler.commit(sequence, end, end - start)
+            return self._schedule(ahead=True)
+
+    def _abandon(self, steps: list[ScheduledStep]) -> None:
+        for step in reversed(steps):
+            self.scheduler.abandon(step.input)
+        if self._is_committed:
+            self.scheduler.cache.evict_all()  # Some of its pages may never have been computed.
+        self.current_step, self._failed_steps, self._is_committed = None, [], False
+
     def _guess_ahead(self) -> float:
         """Without the lock, as a step is: only this thread changes the running sequences."""
         last_plan, self._last_plan = self._last_plan, []
         if not self.speculator:
             return 0.0
         try:
-            return self.speculator.propose(last_plan)
+            return self.speculator.propose(last_plan, self._launches.pause if self._launches else 0)
         except Exception:
-            logger.exception("Speculation failed, and is now off. Replies do not depend on it")
-            self.speculator = None
+            self._stop_speculating()
             return 0.0
+
+    def _stop_speculating(self) -> None:
+        logger.exception("Speculation failed, and is now off. Replies do not depend on it")
+        self.speculator = None
 
     def _apply_cancels(self, now: float) -> Iterable[Sequence]:
         while self._cancels:
@@ -164,10 +246,10 @@ class Engine:
                 yield sequence
 
     def _commit(self, plan: StepPlan, result: StepResult, now: float) -> list[Update]:
-        """Only now, with the result known, does a step change any sequence."""
+        """Only now, with the result known, does a step add to any reply."""
         updates: list[Update] = []
         masks = []
-        commit = self.scheduler.commit
+        commit = self.scheduler.recount if self._is_committed else self.scheduler.commit
         first = 0
         for sequence, start, end in plan:
             count, length = end - sequence.next_output, sequence.length

@@ -31,10 +31,13 @@ class ScheduledStep(NamedTuple):
     started_at: float
     predicted: float
     drafting: float = 0.0
+    queued: float = 0.0
+    """The seconds that it waited on the device for the step before it, until `started_at`."""
 
 
 class Step(NamedTuple):
     plan: StepPlan
+    """Without the sequences that ended before its result was read. `work` counts their rows."""
     work: Work
     started_at: float
     ended_at: float

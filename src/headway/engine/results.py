@@ -1,8 +1,28 @@
 """Adds a step's outputs to their sequences."""
 
+from bisect import bisect_left
+
 from headway.core.sequence import Finish, Sequence
-from headway.core.step import NO_TOKEN, Output
-from headway.engine.events import Update
+from headway.core.step import NO_TOKEN, Output, StepResult
+from headway.engine.events import ScheduledStep, Update
+from headway.scheduler.plan import StepPlan
+
+
+def without_ended(step: ScheduledStep, result: StepResult) -> tuple[StepPlan, StepResult]:
+    """Throws away the chunks and outputs of sequences that have ended since it was planned."""
+    if not any(sequence.finish for sequence, _, _ in step.plan):
+        return step.plan, result
+    plan: StepPlan = []
+    kept: StepResult = []
+    rows = first = 0
+    for sequence, start, end in step.plan:
+        rows += end - start
+        last = bisect_left(step.input.output_rows, rows)
+        if not sequence.finish:
+            plan.append((sequence, start, end))
+            kept += result[first:last]
+        first = last
+    return plan, kept
 
 
 def take_draw(sequence: Sequence, scored: list[Output], drawn: Output, now: float) -> Update:

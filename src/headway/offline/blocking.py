@@ -82,5 +82,8 @@ class BlockingEngine:
                     bar.update(task, completed=len(pieces) - len(replies.open))
         finally:
             replies.cancel()
-            engine.step()  # It has nothing to run, and frees what was cancelled.
+            # This frees what was cancelled, after any step that the device still has.
+            if engine.current_step:
+                engine.step()
+            engine.step()
         return pieces

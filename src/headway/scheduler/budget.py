@@ -56,6 +56,7 @@ class StepBudget:
             end = start + count
             return self._cost.predict(work.plus_chunk(start, end, max(0, end - first_output)))
 
+        first_output = max(start, first_output)
         most = min(most, self._config.max_num_batched_tokens - work.tokens)
         if most <= 0 or cost_with(most) <= seconds:
             return max(0, most)
@@ -81,7 +82,8 @@ class StepBudget:
             if count:
                 end = sequence.computed + count
                 chunks.append((sequence, sequence.computed, end))
-                work = work.plus_chunk(sequence.computed, end, max(0, end - sequence.next_output))
+                outputs = min(count, max(0, end - sequence.next_output))
+                work = work.plus_chunk(sequence.computed, end, outputs)
                 room -= count
             return count == sequence.uncomputed
 

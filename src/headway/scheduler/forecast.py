@@ -12,14 +12,16 @@ _REPLY_RATE = 0.02
 class Forecast:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._step_seconds = 0.0
+        self._step_seconds = self._queued_seconds = 0.0
         # Decaying sums, whose ratio is the chance that a reply ends short at any one token.
         self._early_endings = 0.0
         self._reply_tokens = 0.0
 
-    def observe_step(self, seconds: float) -> None:
+    def observe_step(self, seconds: float, queued: float = 0.0) -> None:
+        """`queued` is how long it waited on the device for the step before it."""
         rate = _STEP_RATE if self._step_seconds else 1.0
         self._step_seconds += rate * (seconds - self._step_seconds)
+        self._queued_seconds += rate * (queued - self._queued_seconds)
 
     def observe_finish(self, sequence: Sequence) -> None:
         if sequence.reply_length:
@@ -40,7 +42,7 @@ class Forecast:
                 backlog += own if other.uncomputed > 2 * own else other.uncomputed
         per_token = self._seconds_per_prompt_token(cached + own // 2, own + int(backlog))
         wait = max(backlog * per_token, self.slot_wait(ahead + 1))
-        return wait + own * per_token + self._step_seconds
+        return wait + own * per_token + self._step_seconds + self._queued_seconds
 
     def slot_wait(self, place: int) -> float:
         """Seconds until the waiting sequence at this place, counted from one, has a slot."""

@@ -16,6 +16,8 @@ MOST_GUESSES = 8
 _MARGIN = 1.15
 # Guesses may slow a tenant who has none by no more than the noise in a step's time.
 _FAIR_SHARE = 0.97
+# Overlap is a sure gain, so it is given up only for guesses that promise this much more.
+_GAIN_OVER_OVERLAP = 1.1
 
 Chances = Mapping[Sequence, list[float]]
 """For each stream, the chance that each guess is right if those before it are."""
@@ -30,7 +32,11 @@ class Choice(NamedTuple):
 class GuessBudget:
     """The prices of one step, in which each of these streams has a row already."""
 
-    def __init__(self, scheduler: Scheduler, streams: Collection[Sequence]) -> None:
+    def __init__(
+        self, scheduler: Scheduler, streams: Collection[Sequence], pause: float = 0.0
+    ) -> None:
+        """`pause` is how long guesses would idle a device whose steps could otherwise overlap."""
+        self.pause = pause
         self._cost, self._streams = scheduler.cost, streams
         self._work = decode_work(streams)
         self._most_rows = scheduler.config.max_num_batched_tokens - len(streams)
@@ -62,15 +68,16 @@ class GuessBudget:
         gains = dict.fromkeys(streams, 0.0)
         tokens, baseline = float(len(self._streams)), self.plain_seconds + spent
         best_rate, best_rows = tokens / (baseline + to_spend), 0
+        least_rate = best_rate * (_GAIN_OVER_OVERLAP if self.pause else 1)
         for rows, (chance, sequence) in enumerate(offers[: self._most_rows], 1):
-            seconds = self._with_rows(rows) + spent + to_spend
+            seconds = self._with_rows(rows) + spent + to_spend + self.pause
             if seconds + idle > self.limit:
                 break
             tokens += chance / _MARGIN
             gains[sequence.tenant] += chance
             least_gain = _FAIR_SHARE * seconds / baseline - 1
             is_fair = all(gains[tenant] >= least_gain * streams[tenant] for tenant in streams)
-            if is_fair and tokens / seconds > best_rate:
+            if is_fair and tokens / seconds > max(best_rate, least_rate):
                 best_rate, best_rows = tokens / seconds, rows
         return Choice(best_rate, Counter(sequence for _, sequence in offers[:best_rows]))
 

@@ -2,10 +2,12 @@
 
 from headway.cache.manager import CacheManager
 from headway.core.sequence import Sequence
-from headway.core.step import DRAW, SlotAssignment, StepInput
+from headway.core.step import DRAW, PENDING, SlotAssignment, StepInput
 
 Chunk = tuple[Sequence, int, int]
 """A sequence's positions from a start to an end. Those past its length hold its draft.
+
+One that starts at its length holds the token that the step before is still drawing.
 
 Each position from the sequence's `next_output` on yields one output: it scores the token that
 follows it, or else draws one. It is a plain tuple because every step makes one for each stream.
@@ -28,13 +30,19 @@ def step_input(plan: StepPlan, started: list[Sequence], cache: CacheManager) -> 
             tokens.append(sequence.reply[-1])
             targets.append(DRAW)
             top_logprobs.append(sequence.top_logprobs)
+        elif start == sequence.length:
+            rows.append(len(tokens))
+            tokens.append(PENDING)
+            targets.append(DRAW)
+            top_logprobs.append(sequence.top_logprobs)
         else:
             tokens += sequence.tokens(start, end)
             if end > sequence.length:
                 has_guesses = True
                 tokens += sequence.draft.tokens[: end - sequence.length]
-            outputs = max(0, end - sequence.next_output)
-            scored = sequence.tokens(sequence.next_output + 1, end + 1)
+            first_output = max(start, sequence.next_output)
+            outputs = max(0, end - first_output)
+            scored = sequence.tokens(first_output + 1, end + 1)
             rows += range(len(tokens) - outputs, len(tokens))
             targets += scored
             targets += [DRAW] * (outputs - len(scored))

@@ -16,7 +16,7 @@ from headway.scheduler.policy import Fair, FirstCome, SchedulingPolicy
 
 
 def is_streaming(sequence: Sequence) -> bool:
-    return sequence.computed == sequence.length - 1 >= sequence.prompt_length
+    return sequence.computed >= sequence.length - 1 >= sequence.prompt_length
 
 
 class Scheduler:
@@ -74,13 +74,19 @@ class Scheduler:
 
     def schedule(self, now: float) -> StepPlan:
         self._fill_slots(now)
-        while wanted := self._plan(now):
-            if plan := self._allocate(wanted):
-                for sequence, _, _ in plan:
-                    if sequence.started_at is None:
-                        sequence.started_at = now
+        while wanted := self._plan(now, with_drafts=True):
+            if plan := self._allocate(wanted, now):
                 return plan
         return []
+
+    def schedule_ahead(self, now: float) -> StepPlan:
+        """The step after one that is committed, and whose draws are not yet known.
+
+        There is none if pages are short, since those draws may end a sequence and so free some.
+        """
+        self._fill_slots(now)
+        wanted = self._plan(now, with_drafts=False)
+        return self._allocate(wanted, now) if self._fits(self._growing(wanted)) else []
 
     def step_input(self, plan: StepPlan) -> StepInput:
         """What an executor needs to run a plan, if it has had every earlier step."""
@@ -92,6 +98,10 @@ class Scheduler:
         """A step spent `rows` on a sequence, whose positions up to `end` are now final."""
         self.cache.commit(sequence, end)
         self.accounts.charge(sequence, rows)
+
+    def recount(self, sequence: Sequence, end: int, rows: int) -> None:
+        """Takes the place of `commit` for a step that was committed before its result was known."""
+        self.cache.recount(sequence)
 
     def abandon(self, step: StepInput) -> None:
         """Nobody knows how much of this step its executor took in, so every slot starts again."""
@@ -176,7 +186,7 @@ class Scheduler:
         if sequence.first_token_at is None and not sequence.preemptions:
             sequence.cached_tokens += skipped
 
-    def _plan(self, now: float) -> StepPlan:
+    def _plan(self, now: float, with_drafts: bool) -> StepPlan:
         plan: StepPlan = []
         prompts: list[Sequence] = []
         drafted = False
@@ -187,6 +197,10 @@ class Scheduler:
                 plan.append((sequence, sequence.computed, sequence.length))
                 if sequence.draft.tokens:
                     drafted = True
+            elif sequence.computed == sequence.length:
+                # Its next token is being drawn, and needs a row unless it is the last.
+                if sequence.length + 1 < sequence.request.max_length:
+                    plan.append((sequence, sequence.length, sequence.length + 1))
             elif not self._awaits_leader(sequence):
                 # Another request may have computed more of this prompt since the last step.
                 self._skip_cached(sequence)
@@ -194,7 +208,7 @@ class Scheduler:
         if prompts:
             streams = decode_work([sequence for sequence, _, _ in plan])
             plan += self.budget.prompt_chunks(streams, self.policy.rank_prompts(prompts, now))
-        elif drafted:
+        elif drafted and with_drafts:
             self._add_drafts(plan)
         return plan
 
@@ -214,7 +228,7 @@ class Scheduler:
             sequence.started_at = leader.started_at
         return leader.computed < leader.prompt_length and not sequence.reply_length
 
-    def _allocate(self, plan: StepPlan) -> StepPlan:
+    def _allocate(self, plan: StepPlan, now: float) -> StepPlan:
         """Gives a plan its pages, preempting until they are there."""
         cache = self.cache
         growing = self._growing(plan)
@@ -232,6 +246,9 @@ class Scheduler:
         if cache.recurs:
             for sequence, _, end in plan:
                 cache.plan_snapshots(sequence, end)
+        for sequence, _, _ in plan:
+            if sequence.started_at is None:
+                sequence.started_at = now
         return plan
 
     def _growing(self, plan: StepPlan) -> StepPlan:

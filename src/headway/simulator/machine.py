@@ -79,8 +79,8 @@ class Machine:
         self, acceptance: float | None, workload: Workload, options: Options
     ) -> "Machine":
         """The operator's rate comes first, then the trace's, then the profile's."""
-        if acceptance is not None and (self.is_gpu or not options.speculation):
-            raise OptionError("--acceptance-rate needs speculation, and so a CPU")
+        if acceptance is not None and not options.speculation:
+            raise OptionError("--acceptance-rate needs speculation")
         if not options.speculation:
             return replace(self, guessing=None)
         if acceptance is not None:

@@ -33,6 +33,9 @@ class DraftModel(ModelGuesser):
         if follower := self._followers.pop(sequence, None):
             self._drafter.drop(follower)
 
+    def can_guess_for(self, sequence: Sequence) -> bool:
+        return sequence not in self._unreadable and self._can_hold(sequence.length)
+
     def ready(self, proposal: Proposal, streams: list[Sequence], saving: float) -> list[Sequence]:
         ready = []
         for sequence in streams:
@@ -69,6 +72,11 @@ class DraftModel(ModelGuesser):
         # A step that was planned and never run has left it with nothing new to draw from.
         return follower if follower.uncomputed else None
 
+    def _can_hold(self, tokens: int) -> bool:
+        limits = self._drafter.limits
+        fits_pool = limits.costs.of(tokens, limits.block_size) <= limits.pages
+        return fits_pool and tokens < limits.max_model_len
+
     def _expected_saving(self, sequence: Sequence) -> float:
         """The average is over the whole reply, since tokens that lookup guesses save nothing."""
         written = max(1, len(sequence.reply))
@@ -78,8 +86,7 @@ class DraftModel(ModelGuesser):
     def _catch_up(self, proposal: Proposal, follower: Sequence, worth: float) -> None:
         """Reads as much as the latency budget allows, if reading it all is worth its time."""
         drafter, start, end = self._drafter, follower.computed, follower.length - 1
-        is_too_long = drafter.limits.costs.of(end, drafter.limits.block_size) > drafter.limits.pages
-        if is_too_long or end >= drafter.limits.max_model_len:
+        if not self._can_hold(end):
             return
         if drafter.cost.predict(Work().plus_chunk(start, end, 0)) > worth:
             return

@@ -13,6 +13,10 @@ _WAIT_SECONDS = 0.005
 class GrammarGuesser(Guesser):
     """It comes last, since a guess cannot be checked without the mask that follows it."""
 
+    def expects_guesses(self, proposal: Proposal) -> bool:
+        """A step that draws for a grammar is waited for in any case."""
+        return False
+
     def guess(self, proposal: Proposal) -> None:
         if not any(sequence.guide for sequence in proposal.streams):
             return

@@ -44,7 +44,18 @@ class Proposal:
 
 class Guesser:
     def follow(self, last_plan: StepPlan, proposal: Proposal | None) -> None:
-        """Is called before every step. With no proposal, nothing is running."""
+        """Is called before each step but those planned ahead. With no proposal, nothing runs."""
+
+    def must_follow(self, proposal: Proposal) -> bool:
+        """Whether it has to see the running step's end before another step is launched."""
+        return False
+
+    def expects_guesses(self, proposal: Proposal) -> bool:
+        """Whether it is likely to have guesses worth checking once the running step has drawn.
+
+        It may leave guesses at those draws in the proposal, to learn how often they are right.
+        """
+        return True
 
     def guess(self, proposal: Proposal) -> None:
         """Is called when the step has no prompt, and a guess could be worth its row."""

@@ -74,6 +74,16 @@ class Lookup(Guesser):
             if guesses := self._continuation(sequence, proposal.room(sequence)):
                 proposal.guesses[sequence] = guesses
 
+    def expects_guesses(self, proposal: Proposal) -> bool:
+        """The first guess is at the token being drawn, and the others stand only if it is right."""
+        self.guess(proposal)
+        later = {}
+        for sequence in proposal.guesses:
+            drawn, *rest = proposal.chances(sequence)
+            if rest and drawn * rest[0] > proposal.least_chance:
+                later[sequence] = [drawn * rest[0], *rest[1:]]
+        return bool(later and proposal.budget.choose(later, 0.0).counts)
+
     def forget(self, sequence: Sequence) -> None:
         self._texts.pop(sequence, None)
 

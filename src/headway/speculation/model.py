@@ -42,6 +42,20 @@ class ModelGuesser(Guesser, ABC):
     ) -> list[Guess | None]:
         """One more for each of these streams, or None where it has no more."""
 
+    def can_guess_for(self, sequence: Sequence) -> bool:
+        """Whether it may ever be ready for this stream."""
+        return True
+
+    def expects_guesses(self, proposal: Proposal) -> bool:
+        streams = [
+            each
+            for each in proposal.streams
+            if proposal.would_improve(each, self.kind) and self.can_guess_for(each)
+        ]
+        if not streams:
+            return False
+        return self._best_rate(proposal, streams) >= _LEAST_GAIN * proposal.choose().rate
+
     def guess(self, proposal: Proposal) -> None:
         streams = [each for each in proposal.streams if proposal.would_improve(each, self.kind)]
         if not streams:

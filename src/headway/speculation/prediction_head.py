@@ -45,11 +45,16 @@ class PredictionHead(ModelGuesser):
     def follow(self, last_plan: StepPlan, proposal: Proposal | None) -> None:
         if self._is_kept and proposal and last_plan:
             self._take_hidden(last_plan, proposal)
-        # Keeping every row's state costs a prompt one more layer, which is wasted under load.
-        self._is_kept = (
-            not proposal or proposal.odds.usual_chance(self.kind) > proposal.least_chance
-        )
+        self._is_kept = not proposal or self._is_worth_keeping(proposal)
         self._model.keep_every_row(self._is_kept)
+
+    def must_follow(self, proposal: Proposal) -> bool:
+        """The model has only its last step's hidden states."""
+        return self._is_kept or self._is_worth_keeping(proposal)
+
+    def expects_guesses(self, proposal: Proposal) -> bool:
+        """It has none unless it follows every step."""
+        return False
 
     def forget(self, sequence: Sequence) -> None:
         if follower := self._followers.pop(sequence, None):
@@ -87,6 +92,12 @@ class PredictionHead(ModelGuesser):
         for follower, state in zip(followers, states, strict=True):
             follower.latest = state
         return [guess_of(each) if each.token >= 0 else None for each in outputs]
+
+    def _is_worth_keeping(self, proposal: Proposal) -> bool:
+        """Keeping every row's state costs a prompt one more layer, and rules out overlap."""
+        if proposal.odds.usual_chance(self.kind) <= proposal.least_chance:
+            return False
+        return not proposal.budget.pause or super().expects_guesses(proposal)
 
     def _take_hidden(self, plan: StepPlan, proposal: Proposal) -> None:
         hidden = self._model.last_hidden().reshape(sum(end - start for _, start, end in plan), -1)

@@ -21,12 +21,15 @@ class Speculator:
         # What was guessed for each stream, and how long its reply then was.
         self._guessed: dict[Sequence, tuple[list[Guess], int]] = {}
 
-    def propose(self, last_plan: StepPlan) -> float:
-        """`last_plan` is the step that has just ended. Returns the seconds that models took."""
+    def propose(self, last_plan: StepPlan, pause: float = 0.0) -> float:
+        """`last_plan` is the step that has just ended. Returns the seconds that models took.
+
+        Where steps can overlap, `pause` is how long the device idles after one that has guesses.
+        """
         scheduler = self._scheduler
         self._learn()
         self._follow_running()
-        proposal = self._proposal()
+        proposal = self._proposal(pause)
         for guesser in self.guessers:
             guesser.follow(last_plan, proposal)
         if not proposal:
@@ -37,16 +40,46 @@ class Speculator:
             self._give_drafts(proposal)
         return proposal.spent + proposal.invested
 
+    def is_worth_waiting(self, pause: float) -> bool:
+        """Whether to wait for the running step's tokens, which guesses need, and not plan ahead."""
+        running = self._scheduler.running
+        untested = {
+            sequence: (guesses, length)
+            for sequence, (guesses, length) in self._guessed.items()
+            if len(sequence.reply) == length and sequence in running
+        }
+        self._learn()
+        self._follow_running()
+        self._guessed = untested
+        # The device would idle both before and after the step with guesses.
+        proposal = self._proposal(2 * pause)
+        if not proposal:
+            return False
+        if any(guesser.must_follow(proposal) for guesser in self.guessers):
+            return True
+        if proposal.least_chance >= 1 or not self._scheduler.is_only_streaming:
+            return False
+        return any(self._expects_guesses(guesser, proposal) for guesser in self.guessers)
+
     def would_guess(self, chance: float) -> bool:
         """Whether a guess this likely could be worth a row beside the running streams."""
         proposal = self._proposal()
         return proposal is not None and proposal.least_chance < chance
 
-    def _proposal(self) -> Proposal | None:
+    def _expects_guesses(self, guesser: Guesser, proposal: Proposal) -> bool:
+        expects = guesser.expects_guesses(proposal)
+        for sequence, guesses in proposal.guesses.items():
+            self._guessed.setdefault(sequence, (guesses, len(sequence.reply)))
+        proposal.guesses = {}
+        return expects
+
+    def _proposal(self, pause: float = 0.0) -> Proposal | None:
         streams = list(self._scheduler.running)
         if not streams:
             return None
-        return Proposal(streams, GuessBudget(self._scheduler, streams), self._odds)
+        if pause and any(sequence.guide for sequence in streams):
+            pause = 0.0  # A grammar's masks rule out overlap, so guesses lose none.
+        return Proposal(streams, GuessBudget(self._scheduler, streams, pause), self._odds)
 
     def _learn(self) -> None:
         for sequence, (guesses, length) in self._guessed.items():
