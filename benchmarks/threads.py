@@ -51,7 +51,7 @@ def measure(model: Model, shape: Shape, seconds: float) -> float:
     """Tokens a second in the median step."""
     step = ready_step(model.engine, *shape)
     times, deadline = [], time.perf_counter() + seconds
-    while len(times) < 3 or time.perf_counter() < deadline:
+    while not times or time.perf_counter() < deadline:
         started = time.perf_counter()
         model.engine.executor.run(step)
         times.append(time.perf_counter() - started)
@@ -91,6 +91,8 @@ def scaling(args: argparse.Namespace) -> str:
         hardware = (limits.bytes_per_second, limits.peak(args.width))
         cells = [f"{figure(got)} ({got / most:.0%})" for got, most in speeds[threads]]
         rows.append([threads, *(figure(each / 1e9) for each in hardware), *cells])
+        print(*rows[-1], file=sys.stderr)
+    rows.sort()
     few, many = 2, max(speeds)
     if few in speeds and many > few:
         for field, name in enumerate(("scaling", "the limit's scaling")):

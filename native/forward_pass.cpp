@@ -167,6 +167,12 @@ void ForwardPass::prepare_inputs() {
 
 void ForwardPass::multiply_added(const char* stage, const Matrix& matrix, const OnOutputs& then) {
   multiplier_.plan(pool_.shares());
+  // The caller prepares a few rows alone. Memory would be idle meanwhile.
+  if (rows_ <= kQuickRows && !pool_.is_tracing()) {
+    for (int thread = 1; thread < threads(); ++thread) {
+      pool_.fetch_ahead(thread, multiplier_.first_weights(thread));
+    }
+  }
   prepare_inputs();
   reserve_thread_scratch(multiplier_.scratch_bytes());
   pool_.for_each_in(multiplier_.runs(), [&](int task, int owner, int thread) {

@@ -104,6 +104,16 @@ void Multiplier::prepare(Row row) const {
   kernels_.prepare(*product.matrix, in[row.row], row.row, product.rows, prepared_ + offset);
 }
 
+std::span<const std::byte> Multiplier::first_weights(int thread) const {
+  const Range run = runs()[thread];
+  if (run.size() == 0) return {};
+  const ProductPlan::Task task = plan_.task(run.first, thread);
+  if (task.strips.size() > 0) return {};
+  const Matrix& matrix = *products_[task.product].matrix;
+  const int panels = std::min(run.size(), matrix.panels() - task.panel);
+  return {matrix.panel_data(task.panel), panels * matrix.bytes_before(matrix.depth)};
+}
+
 size_t Multiplier::scratch_bytes() const {
   int rows = 0;
   for (const Product& product : products_) rows = std::max(rows, product.rows);

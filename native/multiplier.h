@@ -38,6 +38,8 @@ class Multiplier {
   void prepare(Row row) const;
 
   std::span<const Range> runs() const { return plan_.runs(); }
+  // The weights that a thread will read first.
+  std::span<const std::byte> first_weights(int thread) const;
   size_t scratch_bytes() const;
   // Returns the outputs that it wrote.
   Range multiply(int task, int owner, float* scratch) const;

@@ -17,7 +17,7 @@ constexpr int kRowsPerRead = 8;
 constexpr size_t kLeastStripBytes = 32 << 10;
 
 // Strips are slower to read than whole panels, so threads with this many panels each need none.
-constexpr int kEnoughPanels = 8;
+constexpr int kEnoughPanels = 4;
 
 int parts_of(const Matrix& matrix, int rows, int strips) {
   if (rows > ProductPlan::kStripRows) return std::max(1, rows / kRowsPerSlice);
@@ -71,26 +71,6 @@ void ProductPlan::cut(std::span<const Product> products, const Shares& shares, i
     const bool is_empty = from.task == to.task && from.part == to.part;
     runs_[thread] = {from.task, is_empty ? from.task : to.task + (to.part > 0)};
   }
-}
-
-ProductPlan::Task ProductPlan::task(int index, int owner) const {
-  const auto is_before = [](int task, const Piece& piece) { return task < piece.first_task; };
-  const Piece& piece = std::upper_bound(pieces_.begin(), pieces_.end(), index, is_before)[-1];
-  const int within = index - piece.first_task, panels = piece.panels.size();
-  Task task{piece.product,
-            piece.panels.first + within % panels,
-            Range{0, piece.rows}.part(piece.bands, within / panels),
-            {}};
-  const Point from = starts_[owner], to = starts_[owner + 1];
-  const Range parts{index == from.task ? from.part : 0, index == to.task ? to.part : piece.parts};
-  if (parts.size() == piece.parts) return task;
-  if (piece.rows <= kStripRows) {
-    task.strips = parts;
-  } else {
-    task.rows = {task.rows.part(piece.parts, parts.first).first,
-                 task.rows.part(piece.parts, parts.end - 1).end};
-  }
-  return task;
 }
 
 }  // namespace headway

@@ -52,4 +52,26 @@ class ProductPlan {
   std::vector<Range> runs_;
 };
 
+// Inline, and without a division for most tasks: one may take only a microsecond.
+inline ProductPlan::Task ProductPlan::task(int index, int owner) const {
+  const Point from = starts_[owner], to = starts_[owner + 1];
+  const auto is_before = [](int task, const Piece& piece) { return task < piece.first_task; };
+  const Piece& piece = std::upper_bound(pieces_.begin() + 1, pieces_.end(), index, is_before)[-1];
+  const int within = index - piece.first_task, panels = piece.panels.size();
+  Task task{piece.product, piece.panels.first + within, {0, piece.rows}, {}};
+  if (piece.bands > 1) {
+    task.panel = piece.panels.first + within % panels;
+    task.rows = task.rows.part(piece.bands, within / panels);
+  }
+  const Range parts{index == from.task ? from.part : 0, index == to.task ? to.part : piece.parts};
+  if (parts.size() == piece.parts) return task;
+  if (piece.rows <= kStripRows) {
+    task.strips = parts;
+  } else {
+    task.rows = {task.rows.part(piece.parts, parts.first).first,
+                 task.rows.part(piece.parts, parts.end - 1).end};
+  }
+  return task;
+}
+
 }  // namespace headway

@@ -10,6 +10,15 @@ constexpr int kTeamSize = 16;
 // A worker steals from no more teams than this, so its cost in a job does not grow with the pool.
 constexpr int kTeamsInReach = 4;
 
+// Longer than the usual wait for a sibling's last task, far shorter than a scheduler's time slice.
+constexpr std::chrono::microseconds kSpinTime{200};
+// With more threads than CPUs, the one that is waited for may need this CPU. Workers then yield at
+// once. The caller spins a little, since no job can start until it has its CPU again.
+constexpr std::chrono::microseconds kCrowdedSpinTime{20};
+
+// Half of a small second-level cache.
+constexpr size_t kMostAhead = 256 << 10;
+
 // In a run's bounds, where it cannot be confused with that of another job.
 constexpr uint64_t kOwnerOnly = uint64_t{1} << 63;
 
@@ -135,7 +144,7 @@ void ThreadPool::join() {
   Affinity::Watch watch;
   int borrower = 0;
   const auto keeps_core = [&] { return (borrower = affinity_.lend_core(watch)) == 0; };
-  if (wait_awake(affinity_.crowded(), done, keeps_core)) return;
+  if (wait_awake(affinity_.crowded() ? kCrowdedSpinTime : kSpinTime, done, keeps_core)) return;
   finished_.sleep_until(done);
   if (borrower) affinity_.send_home(borrower);
 }
@@ -176,15 +185,30 @@ void ThreadPool::drain(int thread) {
   }
 }
 
+void ThreadPool::fetch_until_next_job(Run& run, uint64_t seen) {
+  const auto start = reinterpret_cast<uintptr_t>(run.ahead.exchange(nullptr));
+  const size_t bytes = std::min(run.ahead_bytes.load(std::memory_order_relaxed), kMostAhead);
+  for (size_t at = 0; at < bytes && job_.load(std::memory_order_relaxed) == seen;
+       at += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(start + at), 0, 2);
+  }
+}
+
 void ThreadPool::work(int thread) {
+  const auto spin_time = affinity_.crowded() ? std::chrono::microseconds{0} : kSpinTime;
   for (uint64_t seen = 0;;) {
     const auto started = [&] { return job_ != seen; };
+    const auto fetch_or_start = [&] {
+      if (runs_[thread].ahead.load(std::memory_order_relaxed))
+        fetch_until_next_job(runs_[thread], seen);
+      return started();
+    };
     Affinity::Watch watch;
     const auto stay_awake = [&] {
       if (!finished_.has_sleepers()) affinity_.watch_caller(thread, watch);
       return !resting_.load(std::memory_order_relaxed);
     };
-    if (!wait_awake(affinity_.crowded(), started, stay_awake)) started_.sleep_until(started);
+    if (!wait_awake(spin_time, fetch_or_start, stay_awake)) started_.sleep_until(started);
     seen = job_;
     if (stopping_) return;
     affinity_.start_work(thread);

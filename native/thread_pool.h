@@ -61,6 +61,13 @@ class ThreadPool {
     run(runs, steals, &body, &call_body<Body>);
   }
 
+  // Has a worker pull memory into its cache while it waits for the next job.
+  void fetch_ahead(int thread, std::span<const std::byte> memory) {
+    runs_[thread].ahead_bytes.store(memory.size(), std::memory_order_relaxed);
+    runs_[thread].ahead.store(memory.data(), std::memory_order_release);
+  }
+  bool is_tracing() const { return traced_shares_.has_value(); }
+
   // Sends the workers to sleep at once, for when no job will follow soon.
   void rest() { resting_.store(true, std::memory_order_relaxed); }
 
@@ -74,6 +81,8 @@ class ThreadPool {
 
   struct alignas(kCacheLine) Run {
     std::atomic<uint64_t> bounds{0};  // The next task in the low half, the end in the high half.
+    std::atomic<const std::byte*> ahead{nullptr};
+    std::atomic<size_t> ahead_bytes{0};
   };
 
   // A few threads of one node. No counter is shared more widely, so no cache line is fought over.
@@ -97,6 +106,7 @@ class ThreadPool {
   void join();
   int drain_run(Team& team, int owner, int thread);
   void drain(int thread);
+  void fetch_until_next_job(Run& run, uint64_t seen);
   void work(int thread);
   void stop();
 

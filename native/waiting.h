@@ -9,8 +9,6 @@
 
 namespace headway {
 
-// Longer than the usual wait for a sibling's last task, far shorter than a scheduler's time slice.
-constexpr auto kSpinTime = std::chrono::microseconds(200);
 // Longer than a busy server takes between two steps. Any other thread can have the core meanwhile.
 constexpr auto kAwakeTime = std::chrono::milliseconds(5);
 constexpr auto kCheckInterval = std::chrono::microseconds(20);
@@ -23,15 +21,17 @@ inline void relax() {
 #endif
 }
 
-// Returns false if it is time to sleep instead, or if `stay_awake`, which is asked at intervals,
-// says so. A thread that is `crowded` shares its CPU with the ones it waits for, and never spins.
+// Yields once it has spun for `spin_time`. Returns false if it is time to sleep instead, or if
+// `stay_awake`, which is asked at intervals, says so.
 template <class Ready, class StayAwake>
-bool wait_awake(bool crowded, const Ready& ready, const StayAwake& stay_awake) {
+bool wait_awake(std::chrono::microseconds spin_time, const Ready& ready,
+                const StayAwake& stay_awake) {
   if (ready()) return true;
   const auto start = std::chrono::steady_clock::now();
   for (auto now = start, checked = start; now - start < kAwakeTime;) {
-    if (crowded || now - start > kSpinTime) std::this_thread::yield();
-    for (int spin = 0; spin < (crowded ? 1 : 16); ++spin) {
+    const bool yields = now - start >= spin_time;
+    if (yields) std::this_thread::yield();
+    for (int spin = 0; spin < (yields ? 1 : 16); ++spin) {
       if (ready()) return true;
       relax();
     }
