@@ -25,7 +25,7 @@ def test_overlap_changes_no_token_even_with_penalties(tiny):
         replace(SCORED, temperature=0, logit_bias={20: 12}, repetition_penalty=9),
     ]
     prompts, steps = [random_prompt(9), random_prompt(3)], []
-    llm = cuda(tiny, enable_prefix_caching=False)
+    llm = cuda(tiny, enable_prefix_caching=False, max_num_seqs=2)
     launch = engine_of(llm).executor.launch
     engine_of(llm).executor.launch = lambda step: steps.append(step) or launch(step)
     overlapped = llm.generate(prompts, params)

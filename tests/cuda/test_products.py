@@ -6,6 +6,7 @@ import torch
 
 from headway.backends.cuda.device import find_device
 from headway.backends.cuda.formats import INT8
+from headway.backends.cuda.kernels import codes, products
 from headway.backends.cuda.kernels.experts import group_by_expert
 from headway.backends.reference.layers import ACTIVATIONS
 from headway.models import ops
@@ -56,6 +57,14 @@ def test_compressed_tensors(tmp_path, preset, changes):
     name = "model.layers.0.mlp.down_proj.weight"
     tensor = Safetensors(tmp_path).tensor(ops.Tensor(name, decoded[name].shape))
     assert_multiplies(tensor, decoded[name], torch.bfloat16)
+
+
+@pytest.mark.parametrize("pairs", [1, 2])
+def test_the_packing_of_each_generation_of_card(tmp_path, monkeypatch, pairs):
+    for module in (codes, products):
+        monkeypatch.setattr(module, "pairs_in_turn", lambda: pairs)
+    (tensor,), (expected,) = gguf_tensors(tmp_path, ["Q5_K"], 20, 256)
+    assert_multiplies(tensor, expected, torch.bfloat16)
 
 
 def test_blocks_whose_inputs_were_stored_in_another_order(tmp_path):

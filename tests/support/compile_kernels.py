@@ -17,7 +17,7 @@ from headway import SamplingParams
 from headway.backends.cuda.device import Device
 from headway.backends.cuda.executor import CudaExecutor
 from headway.backends.cuda.formats import GGUF_FORMATS, Formats
-from headway.backends.cuda.kernels import common
+from headway.backends.cuda.kernels import codes, common
 from headway.backends.cuda.kernels.rowwise import fill_in
 from headway.backends.cuda.weights import Weights
 from headway.engine.warmup import made_up_step
@@ -42,6 +42,7 @@ MODELS = [
 
 def compile_all(capability, shared_bytes):
     common.shared_memory = lambda: shared_bytes
+    codes.capability = lambda: divmod(capability, 10)
     driver, run, shared = Mock(), triton.JITFunction.run, {}
     driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(driver)

@@ -55,7 +55,9 @@ def _settings(output: OutputRow, vocabulary: int) -> tuple[float, ...]:
     if output.target != DRAW or params.temperature < GREEDY_BELOW or params.top_k == 1:
         return 0, 0, 0, 1, 0
     top_k = params.top_k if 0 < params.top_k < vocabulary else 0
-    return params.temperature, params.min_p, top_k, params.top_p, output.uniform
+    # In 32 bits, these could become infinity and zero.
+    temperature, top_p = min(params.temperature, 1e30), max(params.top_p, 1e-30)
+    return temperature, params.min_p, top_k, top_p, output.uniform
 
 
 def _bias(scores: Tensor, draws: dict[int, OutputRow], device: Device) -> None:

@@ -4,6 +4,7 @@ Codes are laid out so that the 16 bytes that a thread loads are the ones that it
 tensor cores. Any other layout gives the same result, after a slow trip through shared memory.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headway.backends.cuda.formats import BLOCK_INPUTS, TYPE_BITS
-from headway.backends.cuda.kernels.common import INTERPRETED
+from headway.backends.cuda.kernels.common import INTERPRETED, capability
 
 BLOCK = tl.constexpr(BLOCK_INPUTS)
 
@@ -36,6 +37,12 @@ class Planes(NamedTuple):
     """These five are words × outputs. Without zero points, zero is the middle code."""
 
 
+@cache
+def pairs_in_turn() -> int:
+    """How many consecutive pairs of inputs one thread gives this card's tensor cores."""
+    return 1 if capability()[0] == 9 else 2
+
+
 def pack_codes(codes: Tensor, bits: int) -> tuple[Tensor, Tensor | None]:
     """From a byte for each code, to the planes `codes` and `high_bits`."""
     if bits == 8:
@@ -47,15 +54,15 @@ def pack_codes(codes: Tensor, bits: int) -> tuple[Tensor, Tensor | None]:
 
 
 def _pack_words(codes: Tensor, bits: int) -> Tensor:
-    """Four threads share a block's row, and take pairs of inputs in turn. Each has four words.
+    """Four threads share a block's row, and take its inputs in turns. Each has four words.
 
     A pair's codes have the same place in each half of a word, so one instruction unpacks both.
     """
-    rows, blocks, words, pairs, threads, halves = range(6)
-    split = codes.view(len(codes), -1, 4, 4, 4, 2)
-    by_word = split.permute(rows, blocks, threads, words, halves, pairs).reshape(len(codes), -1, 8)
+    rows, blocks, words, turns, threads, pairs, halves = range(7)
+    split = codes.view(len(codes), -1, 4, 4 // pairs_in_turn(), 4, pairs_in_turn(), 2)
+    by_word = split.permute(rows, blocks, threads, words, halves, turns, pairs)
     shifts = bits * torch.arange(8, dtype=torch.int32, device=codes.device)
-    return (by_word.int() << shifts).sum(2, dtype=torch.int32).to(_WORD_TYPES[bits])
+    return (by_word.reshape(len(codes), -1, 8).int() << shifts).sum(2).to(_WORD_TYPES[bits])
 
 
 def pack_runs(entries: Tensor) -> Tensor:
@@ -67,7 +74,12 @@ def pack_runs(entries: Tensor) -> Tensor:
 
 @triton.jit
 def decode(
-    planes: Planes, tile: tl.tuple, FORMAT: tl.constexpr, FLOAT: tl.constexpr, WARPS: tl.constexpr
+    planes: Planes,
+    tile: tl.tuple,
+    FORMAT: tl.constexpr,
+    FLOAT: tl.constexpr,
+    WARPS: tl.constexpr,
+    PAIRS: tl.constexpr,
 ) -> tl.tensor:
     """`tile` is a matrix, a column of its outputs, the first input, and the matrix's shape.
 
@@ -81,7 +93,7 @@ def decode(
         inside = (output < outputs) & (at < inputs)
         weights = tl.load(planes.codes + row * inputs + at, inside, other=0).to(REAL)
     else:
-        weights = _levels(planes, tile, FORMAT, FLOAT, REAL, WARPS)
+        weights = _levels(planes, tile, FORMAT, FLOAT, REAL, WARPS, PAIRS)
     if FORMAT.bits < 16:
         weights = _scale(weights, planes, tile, FORMAT, FLOAT)
     return weights.to(FLOAT)
@@ -116,8 +128,8 @@ def _scale(
 
 
 @triton.jit
-def _pairs(plane: tl.tensor, tile: tl.tuple, WARPS: tl.constexpr) -> tl.tensor:
-    """Outputs × words × pairs × threads. Each half of a result starts with a code."""
+def _pairs(plane: tl.tensor, tile: tl.tuple, WARPS: tl.constexpr, PAIRS: tl.constexpr) -> tl.tensor:
+    """Outputs × words × turns × threads × pairs. Each half of a result starts with a code."""
     matrix, output, left, outputs, inputs = tile
     ROWS: tl.constexpr = output.shape[0]
     BITS: tl.constexpr = plane.dtype.element_ty.primitive_bitwidth // 8
@@ -130,8 +142,8 @@ def _pairs(plane: tl.tensor, tile: tl.tuple, WARPS: tl.constexpr) -> tl.tensor:
     if BITS < 4:
         HALF: tl.constexpr = 2 ** (4 * BITS) - 1
         words = (words & HALF) | (words >> 4 * BITS & HALF) << 16
-    shifts = BITS * tl.arange(0, 4)[None, None, :, None]
-    return words.reshape(ROWS, 4, 1, 4) >> shifts
+    pair = PAIRS * tl.arange(0, 4 // PAIRS)[:, None, None] + tl.arange(0, PAIRS)[None, None, :]
+    return words.reshape(ROWS, 4, 1, 4, 1) >> BITS * pair[None, None, :, :, :]
 
 
 @triton.jit
@@ -142,10 +154,11 @@ def _levels(
     FLOAT: tl.constexpr,
     REAL: tl.constexpr,
     WARPS: tl.constexpr,
+    PAIRS: tl.constexpr,
 ) -> tl.tensor:
     """Codes become floats by being put among a float's bits, as converting them is far slower."""
     IS_BF16: tl.constexpr = FLOAT.is_bf16()
-    pairs = _pairs(planes.codes, tile, WARPS)
+    pairs = _pairs(planes.codes, tile, WARPS, PAIRS)
     if FORMAT.levels == "iq4":
         codes = tl.join(pairs, pairs >> 16) & 15
         table = tl.where(codes < 8, _IQ4_LOW, _IQ4_HIGH)
@@ -158,7 +171,7 @@ def _levels(
         LOW: tl.constexpr = 4 if FORMAT.bits >= 4 else 2
         bits = tl.full(pairs.shape, 0x43004300 if IS_BF16 else 0x64006400, tl.int32)
         if planes.high_bits is not None:
-            high = _pairs(planes.high_bits, tile, WARPS) << LOW
+            high = _pairs(planes.high_bits, tile, WARPS, PAIRS) << LOW
             bits = _insert(high, 2**FORMAT.bits - 2**LOW, bits)
         levels = _halves(_insert(pairs, 2**LOW - 1, bits), FLOAT)
     return levels.reshape(pairs.shape[0], BLOCK)

@@ -47,11 +47,14 @@ def stages_that_fit(wanted: int, stage_bytes: int, besides: int = 0) -> int:
     return max(1, min(wanted, (shared_memory() - besides) // stage_bytes))
 
 
+def capability() -> tuple[int, int]:
+    return torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
+
+
 @cache
 def early_launch() -> dict[str, bool]:
     """From Hopper on, a kernel that calls `wait_for_inputs` can start before the last one ends."""
-    is_able = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
-    return {"launch_pdl": True} if is_able else {}
+    return {"launch_pdl": True} if capability() >= (9, 0) else {}
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headway.backends.cuda.formats import BLOCK_INPUTS, Format
-from headway.backends.cuda.kernels.codes import BLOCK, Planes, decode
+from headway.backends.cuda.kernels.codes import BLOCK, Planes, decode, pairs_in_turn
 from headway.backends.cuda.kernels.common import (
     counters,
     dot,
@@ -76,6 +76,7 @@ def _multiply(
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     WARPS: tl.constexpr,
+    PAIRS: tl.constexpr,
 ) -> None:
     wait_for_inputs()
     block, split, splits = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
@@ -99,7 +100,9 @@ def _multiply(
         at = step * BLOCK + tl.arange(0, BLOCK)[:, None]
         x = tl.load(lines + at, is_row[None, :] & (at < inputs), other=0)
         left = step * BLOCK
-        weights = decode(planes, (matrix, output, left, outputs, inputs), FORMAT, x.dtype, WARPS)
+        weights = decode(
+            planes, (matrix, output, left, outputs, inputs), FORMAT, x.dtype, WARPS, PAIRS
+        )
         total = dot(weights, x, total)
 
     if splits > 1:
@@ -165,6 +168,7 @@ def multiply(
         ROWS=tile.rows,
         OUTPUTS=tile.outputs,
         WARPS=tile.warps,
+        PAIRS=pairs_in_turn(),
         num_warps=tile.warps,
         num_stages=stages_that_fit(tile.stages, stage_bytes),
         **early_launch(),
@@ -182,11 +186,12 @@ def _look_up(
     inputs: int,
     FORMAT: tl.constexpr,
     FLOAT: tl.constexpr,
+    PAIRS: tl.constexpr,
 ) -> None:
     row, left = tl.program_id(0) * 16 + tl.arange(0, 16)[:, None], tl.program_id(1) * BLOCK
     token = tl.load(tokens + row, row < rows, other=0)
     weights = decode(
-        planes, (tl.zeros((), tl.int32), token, left, outputs, inputs), FORMAT, FLOAT, 1
+        planes, (tl.zeros((), tl.int32), token, left, outputs, inputs), FORMAT, FLOAT, 1, PAIRS
     )
     at = left + tl.arange(0, BLOCK)[None, :]
     inside = (row < rows) & (at < inputs)
@@ -207,5 +212,6 @@ def look_up(
         inputs,
         FORMAT=held,
         FLOAT=tl.bfloat16 if dtype == torch.bfloat16 else tl.float16,
+        PAIRS=pairs_in_turn(),
     )
     return out
