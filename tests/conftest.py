@@ -3,6 +3,7 @@ import shutil
 from contextlib import ExitStack
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["HEADWAY_SKIP_CHECK"] = "1"
 
 import pytest
 import torch

@@ -11,6 +11,7 @@ import typer
 from headway.cli.bench import bench
 from headway.cli.calibrate import calibrate
 from headway.cli.chat import chat
+from headway.cli.check import check
 from headway.cli.fleet import fleet
 from headway.cli.lab import lab
 from headway.cli.plan import plan
@@ -21,7 +22,7 @@ from headway.cli.size import size
 from headway.core.errors import HeadwayError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (serve, run, size, calibrate, simulate, bench, plan, lab, fleet, chat):
+for command in (serve, run, size, check, calibrate, simulate, bench, plan, lab, fleet, chat):
     app.command()(command)
 
 

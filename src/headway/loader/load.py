@@ -17,6 +17,7 @@ from headway.engine.records import Trace
 from headway.engine.warmup import seed_cost_model
 from headway.frontend.defaults import read_defaults
 from headway.frontend.text import load_template, load_tokenizer
+from headway.loader.check import check_at_first_start
 from headway.loader.choose import choose_backend
 from headway.loader.model import Model
 from headway.loader.speculation import Speculation
@@ -53,6 +54,7 @@ def load_model(
     guides = Guides(tokenizer, program.vocab_size, defaults.end_ids)
     footprint = Footprint.declared(program.cache_groups, options.kv_cache_dtype)
     speculation = Speculation(options, backend, checkpoint)
+    check_at_first_start(options, backend, program, checkpoint)
     pool = 0
     try:
         with progress_bar() as bar:
