@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 
 from headway import SamplingParams
+from headway.speculation.prediction_head import PredictionHead
 from tests.speculation.test_exact import (
     cancel_during_a_step,
     random_requests,
     replies_of,
     tight_pool,
 )
-from tests.speculation.test_prediction_head import CASES, heads_of
 from tests.support.checkpoints import FAMILIES, write_checkpoint
 from tests.support.engines import engine_of, fingerprint, native, random_prompt
 from tests.support.guesses import inform, make_rows_free
@@ -78,14 +78,32 @@ def test_with_guesses_now_and_then(tmp_path):
 
 
 def test_a_prediction_head_sees_every_step_until_it_proves_useless(tmp_path):
-    Head(write_checkpoint(tmp_path, **CASES["dense"]))
+    Head(write_checkpoint(tmp_path, **FAMILIES["qwen3.5"]))
     prompt, params = random_prompt(60), SamplingParams(max_tokens=200, ignore_eos=True, seed=0)
     llm = native(tmp_path, max_num_batched_tokens=24)
     device, engine = launching(llm), engine_of(llm)
-    engine.speculator.guessers = heads_of(llm)
+    (head,) = [each for each in engine.speculator.guessers if isinstance(each, PredictionHead)]
+    engine.speculator.guessers = [head]
     tally = make_rows_free(engine)
     expected = native(tmp_path, speculation=False).generate(prompt, params)
     assert everything(llm.generate(prompt, params)) == everything(expected)
     assert tally.guessed > 10
     assert device.overlapped > 100
     assert engine.speculator
+
+
+def test_a_servers_replies_usage_and_metrics_count_no_row_past_a_stop_token(serve):
+    def outcome(server):
+        answers = [
+            server.complete(max_tokens=80, n=2, seed=seed, stop_token_ids=list(range(20, 50))).json
+            for seed in range(3)
+        ]
+        names = ("vllm:generation_tokens_total", "headway:tenant_tokens_total")
+        return [(each["choices"], each["usage"]) for each in answers], [*map(server.metric, names)]
+
+    server = serve()
+    device = server.model.engine.executor = Launching(server.gate._executor)
+    replies, counts = outcome(server)
+    assert (replies, counts) == outcome(serve())
+    assert "stop" in [choice["finish_reason"] for choices, _ in replies for choice in choices]
+    assert device.pending > 10
