@@ -151,7 +151,7 @@ def main() -> None:
     add("--only", nargs="+", choices=parts, default=parts)
     add("--threads", nargs="+", type=int, default=counts)
     add("--seconds", type=float, default=2, help="for each figure of scaling")
-    add("--workloads", nargs="+", default=["solo", "decode32", "prefill"], help="for sharing")
+    add("--workloads", nargs="+", default=["solo", "decode32"], help="for sharing")
     add("--rounds", type=int, default=3, help="of sharing")
     add("--page", type=Path)
     args = parser.parse_args()
