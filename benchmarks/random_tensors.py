@@ -35,13 +35,11 @@ def _random(dtype: torch.dtype, *shape: int) -> torch.Tensor:
     return run.repeat(-(-count // len(run)))[:count].view(shape)
 
 
-def _mxfp4(name: str, weight: torch.Tensor) -> Named:
-    """Like the others, it gives weights of about the size that keeps a layer's variance."""
-    experts, inputs, outputs = weight.shape
+def random_mxfp4(experts: int, outputs: int, inputs: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Codes and their scales, for weights of about the size that keeps a layer's variance."""
     groups = experts, outputs, inputs // 32
     exponent = 127 - round(math.log2(3 * inputs**0.5))
-    yield f"{name}_blocks", _random(torch.uint8, *groups, 16)
-    yield f"{name}_scales", exponent - _random(torch.uint8, *groups) % 2
+    return _random(torch.uint8, *groups, 16), exponent - _random(torch.uint8, *groups) % 2
 
 
 def _awq(module: str, outputs: int, inputs: int, group_size: int) -> Named:
@@ -62,7 +60,8 @@ def _tensors(model: torch.nn.Module, scheme: dict) -> Named:
         if name == "lm_head.weight" and is_tied:
             continue
         if scheme and weight.ndim == 3 and last.endswith("_proj") and not is_awq:
-            yield from _mxfp4(name, weight)
+            names = f"{name}_blocks", f"{name}_scales"
+            yield from zip(names, random_mxfp4(*weight.mT.shape), strict=True)
         elif is_awq and weight.ndim == 3 and last.endswith("_proj"):
             (experts, outputs, inputs), parts = weight.shape, last.split("_")[:-1]
             for expert in range(experts):

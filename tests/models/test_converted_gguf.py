@@ -8,7 +8,7 @@ import tokenizers
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from benchmarks.random_checkpoint import random_mxfp4
+from benchmarks.random_tensors import random_mxfp4
 from headway.weights.source import find_model
 from tests.executors.test_gguf_types import scores
 from tests.models.test_families import PROMPT, oracle

@@ -64,7 +64,7 @@ class Options:
     policy: Policy = option("fair", "Scheduling", "The order of the queue.")
 
     speculation: bool = option(
-        True, "Speculation", "Guess ahead when that is faster. It never changes a reply."
+        True, "Speculation", "Guess ahead when that is faster. On a CPU it changes no reply."
     )
     draft_model: str | None = option(
         None, "Speculation", "A small model with the same vocabulary, to make the guesses."

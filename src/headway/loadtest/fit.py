@@ -61,6 +61,8 @@ class Run:
             return given
         fields = self.header.part("options").fields
         recorded = {name: fields.get(name, getattr(Options, name)) for name in CALIBRATED_OPTIONS}
+        if not isinstance(recorded["draft_model"], str | None):
+            raise OptionError("the trace's header has a draft_model that is not a name")
         for name, value in calibrated_options(given).items():
             if value not in (getattr(Options, name), recorded[name]):
                 raise OptionError(f"the trace was not made with {flag_of(name)} {value}")

@@ -89,6 +89,7 @@ class Planner:
         self._fast = Outlook(1 - machine.speed_spread, caution=-1)
         # The wider an interval, the less its ends need be exact.
         self._end_precision = 0.05 + machine.speed_spread / 3
+        self._searched: dict[Options, tuple[Found, Options, Found]] = {}
 
     def capacity(self, options: Options) -> Found:
         """Of one replica with these flags. It has no trials if not even one request fits."""
@@ -113,13 +114,11 @@ class Planner:
 
     def plan(self, given: Options, wanted: Load | None = None) -> Plan:
         given = serving_options(self._machine, given)
-        as_given = self.capacity(given)
+        if given not in self._searched:
+            self._searched[given] = self._search_flags(given)
+        as_given, options, found = self._searched[given]
         if not as_given.trials:
             return replace(self.explain(given, as_given), wanted=wanted)
-
-        self._stage = "Trying other flags"
-        others = other_flags(given, *self._formula_terms(given))
-        options, found = tune(self.trials, given, as_given, others)
 
         self._stage = "Counting replicas"
         deployment = self._deploy(options, found, wanted) if wanted else None
@@ -142,6 +141,15 @@ class Planner:
             deployment=deployment,
             were_trials_too_short=self.trials.were_too_short,
         )
+
+    def _search_flags(self, given: Options) -> tuple[Found, Options, Found]:
+        """The capacity with the flags as given, then the best flags and their capacity."""
+        as_given = self.capacity(given)
+        if not as_given.trials:
+            return as_given, given, as_given
+        self._stage = "Trying other flags"
+        others = other_flags(given, *self._formula_terms(given))
+        return as_given, *tune(self.trials, given, as_given, others)
 
     def _formula_terms(
         self, options: Options, trial: Trial | None = None

@@ -30,6 +30,8 @@ _PAGE_SHARE = 1 / 16
 _BACKLOG_SHARE = 0.04
 # A queue is long once it takes this share of a request's time.
 _QUEUE_SHARE = 0.2
+# The fewest requests for each user of a saturated server: one to start, one to count, one to end.
+_SATURATED_ROUNDS = 3
 
 
 class Outlook(NamedTuple):
@@ -171,6 +173,11 @@ class Trials:
                 return False
         in_flight = sum(timing.ended - timing.sent for timing in run.sent) / end
         users = math.ceil(1.5 * max(backlog, min(in_flight, len(run.sent)))) + replicas
+        # As in a trial, a fleet that costs too much to fill is judged by a part of it.
+        affordable = _OVERDRAFT * self._effort / run.effort / _SATURATED_ROUNDS
+        part = max(1, min(replicas, math.floor(replicas * affordable / users)))
+        users, replicas = math.ceil(users * part / replicas), part
+        servers = servers._replace(replicas=part)
         most = math.ceil(1.2 * servers.config.slots * replicas)
         while True:
             measured, queued = self._saturate(servers, workload, min(users, most))
@@ -183,7 +190,7 @@ class Trials:
 
     def _saturate(self, servers: _Servers, workload: Workload, users: int) -> tuple[float, float]:
         """The rate with this many requests always there, and the share of their time in a queue."""
-        count = users * max(3, len(workload.requests) // (2 * users))
+        count = users * max(_SATURATED_ROUNDS, len(workload.requests) // (2 * users))
         kept_full = replace(workload.excerpt(count, workload.seed), concurrency=users)
         patient = replace(servers.config, ttft_budget=None, max_queue=2**30, queue_timeout=None)
         run = _simulate(servers._replace(config=patient), kept_full)

@@ -65,8 +65,8 @@ class Gpu(Device):
         return values.pin_memory()
 
     def download(self, values: Tensor) -> Callable[[], NDArray[Any]]:
-        copy, copied = values.to("cpu", non_blocking=True), torch.cuda.Event()
-        copied.record()
+        copy = values.to("cpu", non_blocking=True)
+        copied = torch.cuda.current_stream().record_event()
 
         def read() -> NDArray[Any]:
             copied.synchronize()

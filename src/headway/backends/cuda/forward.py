@@ -102,7 +102,9 @@ def forward(weights: Weights, state: State, inputs: Inputs, given: Tensor | None
             case FusedAttention():
                 group, kv = state.caches[place]
                 queries = rotate_and_store(
-                    *(rows.heads(view).to(dtype) for view in (op.queries, op.keys, op.values)),
+                    rows.heads(op.queries).to(dtype),
+                    rows.heads(op.keys).to(dtype),
+                    rows.heads(op.values).to(dtype),
                     inputs.positions,
                     inputs.pages[group],
                     kv,

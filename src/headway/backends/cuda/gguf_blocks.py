@@ -22,7 +22,7 @@ def _spread(source: Tensor, width: int, bits: int) -> Tensor:
     """Most small numbers are stored in runs of `width` bytes: the lowest `bits` of each byte in
     turn, then the next bits of each, and so on."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=source.device)[:, None]
-    return (source.reshape(len(source), -1, 1, width) >> shifts & 2**bits - 1).flatten(1)
+    return (source.reshape(len(source), -1, 1, width) >> shifts & (1 << bits) - 1).flatten(1)
 
 
 def _signed(six_bits: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Describes a step to the kernels, in one array of integers that takes one copy to send."""
 
 from array import array
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -104,7 +104,7 @@ class Layout:
             for each, kv in zip(blocks, state.kv_states, strict=True)
         ]
         values = np.zeros(self.size + len(lists) + 1, np.int32)
-        fields = [len(tokens)], tokens, positions, chunks, *pages, *tasks
+        fields: list[Any] = [[len(tokens)], tokens, positions, chunks, *pages, *tasks]
         for at, field in zip(self._fields, fields, strict=True):
             values[at][: len(field)] = field
         values[self.size : -1] = lists

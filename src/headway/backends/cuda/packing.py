@@ -53,7 +53,8 @@ class Packer:
 
     def _batches(self, tensors: Iterable[Placed]) -> Iterator[tuple[Planes, Tensor, int]]:
         fetched: list[list[Tensor]] = []
-        places, values = [], 0
+        places: list[NDArray[np.intp]] = []
+        values = 0
 
         def pack_fetched() -> tuple[Planes, Tensor, int]:
             joined = [torch.cat(parts) for parts in zip(*fetched, strict=True)]
@@ -75,9 +76,9 @@ class Packer:
         if not isinstance(rows, GroupedTensor):
             return [self._upload(rows.row_blocks())]
         scales = np.ascontiguousarray(rows.row_scales()).view(np.uint8)
-        zero_points = [rows.zero_points(rows.rows)] if rows.zero_points else []
         factors = np.full((len(scales), 1), rows.factor, np.float32)
-        return [self._codes(rows), *map(self._upload, [scales, factors, *zero_points])]
+        zero_points = [self._upload(rows.zero_points(rows.rows))] if rows.zero_points else []
+        return [self._codes(rows), self._upload(scales), self._upload(factors), *zero_points]
 
     def _floats(self, rows: StoredTensor) -> Tensor:
         if rows.encoding.is_float and rows.transform is None and rows.column_order is None:
@@ -94,7 +95,7 @@ class Packer:
         else:
             shifts = torch.arange(0, 32, bits, dtype=torch.int32, device=self._place)
             codes = (self._upload(words[places])[:, :, None] >> shifts).flatten(1)
-        codes = (codes[:, : rows.shape[1]] & 2**bits - 1).to(torch.uint8)
+        codes = (codes[:, : rows.shape[1]] & (1 << bits) - 1).to(torch.uint8)
         order = np.frombuffer(self._held.input_order, np.int32)
         return codes[:, self._upload(order)] if len(order) else codes
 

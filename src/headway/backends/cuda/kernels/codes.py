@@ -112,7 +112,7 @@ def _scale(
         levels -= (_runs(planes.zero_points, tile, FORMAT.span, "U8") + FIRST).to(levels.dtype)
     elif FORMAT.levels == "linear" and FORMAT.bits < 8:
         levels -= tl.full((), FIRST + MIDDLE, tl.float32).to(levels.dtype)
-    scale = 1.0
+    scale = tl.full((), 1, tl.float32)
     if planes.scales is not None:
         scale = _runs(planes.scales, tile, FORMAT.span, SCALE)
     if planes.multipliers is not None:

@@ -1,6 +1,7 @@
 """What several kernels share."""
 
 from functools import cache
+from typing import Any
 
 import torch
 import triton
@@ -39,7 +40,8 @@ def shared_memory() -> int:
     """The most bytes that one program can have."""
     if not torch.cuda.is_available():
         return 64 * 2**10
-    return int(torch.cuda.get_device_properties().shared_memory_per_block_optin)
+    card: Any = torch.cuda.get_device_properties()  # torch's types lack the field.
+    return int(card.shared_memory_per_block_optin)
 
 
 def stages_that_fit(wanted: int, stage_bytes: int, besides: int = 0) -> int:
