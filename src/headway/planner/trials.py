@@ -32,6 +32,8 @@ _BACKLOG_SHARE = 0.04
 _QUEUE_SHARE = 0.2
 # The fewest requests for each user of a saturated server: one to start, one to count, one to end.
 _SATURATED_ROUNDS = 3
+# Two tests that differ by the first factor in their users foretell one fuller by the second.
+_LEAST_SPREAD, _REACH = 1.25, 1.6
 
 
 class Outlook(NamedTuple):
@@ -81,8 +83,9 @@ class _Run(NamedTuple):
 class _Saturation(NamedTuple):
     config: SchedulerConfig
     replicas: int
+    users: float
     rate: float
-    """Of one replica, at the machine's usual speed."""
+    """These two are of one replica, at the machine's usual speed."""
     is_full: bool
     """Requests were queueing, so more of them would not have raised the rate."""
 
@@ -180,13 +183,34 @@ class Trials:
         servers = servers._replace(replicas=part)
         most = math.ceil(1.2 * servers.config.slots * replicas)
         while True:
+            is_dear = users > affordable or self._spent > _USUAL_TRIALS * self._effort
+            if is_dear and (foreseen := self._foreseen_rate(servers.config)):
+                return foreseen >= needed
             measured, queued = self._saturate(servers, workload, min(users, most))
             is_full = users >= most or queued > _QUEUE_SHARE
             each = measured * outlook.slowness / replicas
-            self._saturations.append(_Saturation(servers.config, replicas, each, is_full))
+            tested = _Saturation(
+                servers.config, replicas, min(users, most) / replicas, each, is_full
+            )
+            self._saturations.append(tested)
             if each >= needed or is_full:
                 return each >= needed
-            users *= 3
+            users = math.ceil(users * (_REACH if is_dear else 3))
+
+    def _foreseen_rate(self, config: SchedulerConfig) -> float | None:
+        """Of a replica that is somewhat fuller than in any test so far, if two tests can tell.
+
+        A request's time grows about linearly with the number of users.
+        """
+        tests = sorted(
+            (test.users, test.rate) for test in self._saturations if test.config == config
+        )
+        if not tests or tests[-1][0] < _LEAST_SPREAD * tests[0][0]:
+            return None
+        (few, slow), (many, fast) = tests[0], tests[-1]
+        seconds_a_user = max(0, many / fast - few / slow) / (many - few)
+        users = max(many, min(_REACH * many, config.slots))
+        return users / (many / fast + seconds_a_user * (users - many))
 
     def _saturate(self, servers: _Servers, workload: Workload, users: int) -> tuple[float, float]:
         """The rate with this many requests always there, and the share of their time in a queue."""
