@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from headway import SamplingParams
 from headway.backends.cuda.device import Device
+from tests.support.accuracy import EVERY_EXPERT
 from tests.support.checkpoints import FAMILIES, write_checkpoint
 from tests.support.commands import as_json
 from tests.support.engines import engine_of, random_prompt
@@ -80,13 +81,14 @@ def test_three_head_sizes_and_two_windows_share_the_arena(folders, monkeypatch):
     assert replayed
 
 
-@pytest.mark.parametrize("name", ["llama", "experts"])
-def test_int8_weights_stay_in_8_bits(folders, name):
-    llm, wide = (cuda(folders[name], quantization=q, enforce_eager=True) for q in ("int8", "none"))
+@pytest.mark.parametrize("fields", [MODELS["llama"], EVERY_EXPERT], ids=["llama", "experts"])
+def test_int8_weights_stay_in_8_bits(tmp_path, fields):
+    folder = write_checkpoint(tmp_path, **fields)
+    llm, wide = (cuda(folder, quantization=q, enforce_eager=True) for q in ("int8", "none"))
     assert llm._model.weight_bytes < 0.6 * wide._model.weight_bytes
     results = llm.generate(random_prompt(70), replace(SCORED, prompt_logprobs=0, max_tokens=4))
-    assert mean_error(folders[name], results, "prompt") < 0.05
-    assert mean_error(folders[name], results, "reply") < 0.05
+    assert mean_error(folder, results, "prompt") < 0.05
+    assert mean_error(folder, results, "reply") < 0.05
 
 
 @pytest.mark.parametrize(("name", "head_dim"), [("qwen3", 64), ("small gemma4", 96)])
@@ -102,8 +104,8 @@ def test_an_8_bit_cache_with_outliers_among_its_keys(tmp_path, name, head_dim):
     results = llm.generate(random_prompt(70), replace(SCORED, prompt_logprobs=0, max_tokens=3))
     assert mean_error(folder, results, "prompt") < 0.04
     assert mean_error(folder, results, "reply") < 0.05
-    arena = engine_of(llm).executor._state._arena
-    assert arena.nbytes < 1.05 * 16 * 2**20
+    # A page of one layer: 16 tokens' keys and values, for two heads, each with a scale.
+    assert engine_of(llm).executor._state._arena[0].nbytes == 16 * 2 * 2 * (head_dim + 4)
 
 
 def test_a_gguf_file_whose_every_product_mixes_types_keeps_its_size(tmp_path):
