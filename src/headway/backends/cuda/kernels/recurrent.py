@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headway.backends.cuda.kernels.common import (
+    INTERPRETED,
     early_launch,
     floats,
     silu,
@@ -22,7 +23,9 @@ from headway.backends.cuda.kernels.common import (
 CHUNK_FIELDS = tl.constexpr(5)
 """First row, first position, page, and the start and end of its saves. Padding has none."""
 
-_CHANNELS, _TOKENS, _VALUES, _DELTA_WARPS = 128, 16, 16, 1
+_CHANNELS, _TOKENS = 128, 16
+# A prompt's tokens go one at a time, so a GPU needs many small programs. The interpreter wants few.
+_VALUES = 32 if INTERPRETED else 8
 
 
 class LayerState(NamedTuple):
@@ -200,8 +203,11 @@ def _delta_rule(
     head = tl.program_id(1)
     key, value = tl.arange(0, KEYS), tl.program_id(2) * VALUES + tl.arange(0, VALUES)
     is_key, is_value = key < KEY_DIM, value < DIM
-    at = offset + (head * DIM + value[:, None]) * KEY_DIM + key[None, :]
-    inside = is_value[:, None] & is_key[None, :]
+    # Each program's part is keys × values, so that sums over keys stay mostly within a thread.
+    first = tl.program_id(2) * VALUES
+    width = VALUES if DIM % VALUES == 0 else tl.minimum(VALUES, DIM - first)
+    at = offset + (head * DIM + first) * KEY_DIM + key[:, None] * width + tl.arange(0, VALUES)
+    inside = is_key[:, None] & is_value[None, :]
     state = floats(_locate(arena, own, at, inside, CELL), inside & resumes)
 
     decay_rate, step_bias = tl.exp(tl.load(log_decay + head)), tl.load(step_biases + head)
@@ -219,11 +225,11 @@ def _delta_rule(
             step += step_bias
             softplus = tl.maximum(step, 0) + tl.log(1 + tl.exp(-tl.abs(step)))
             state *= tl.exp(-decay_rate * softplus)
-            unit_key = _unit(k)[None, :]
-            change = v - tl.sum(state * unit_key, 1)
-            state += unit_key * (change / (1 + tl.exp(-beta)))[:, None]
+            unit_key = _unit(k)[:, None]
+            change = v - tl.sum(state * unit_key, 0)
+            state += unit_key * (change / (1 + tl.exp(-beta)))[None, :]
             query = _unit(q) * KEY_DIM**-0.5
-            output = tl.sum(state * query[None, :], 1)
+            output = tl.sum(state * query[:, None], 0)
             tl.store(out + (row * HEADS + head) * DIM + value, output, is_value)
         done = until
         is_saved = inside & (page >= 0)
@@ -264,7 +270,7 @@ def delta_rule(
         CELL=state.arena.shape[1],
         KEYS=triton.next_power_of_2(key_dim),
         VALUES=_VALUES,
-        num_warps=_DELTA_WARPS,
+        num_warps=1,
         **early_launch(),
     )
     return out
