@@ -31,7 +31,7 @@ from headway.workloads.options import WorkloadOptions
 from headway.workloads.report import Outcome, Report, Targets, Timing, summarise
 from headway.workloads.workload import Request, Workload
 
-AGENTS, TURNS, REQUESTS, THINK_SECONDS = 12, 4, 144, 3
+AGENTS, TURNS, REQUESTS, THINK_SECONDS = 12, 4, 320, 2
 # About half of what the conversations under way hold.
 POOL_TOKENS = 2600
 BUDGETS = Targets(ttft_ms=2000, itl_ms=300)

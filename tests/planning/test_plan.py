@@ -10,6 +10,7 @@ import pytest
 
 from headway.loadtest.fit import fit_steps
 from headway.scheduler.cost import Work
+from headway.simulator.noise import Noise
 from tests.support.checkpoints import edit_json
 from tests.support.commands import as_json, printed, refusal
 
@@ -75,6 +76,18 @@ def test_the_fit_recovers_a_known_machine_and_reports_its_noise():
     found = (terms.step, terms.token + terms.token_past_knee, terms.context, terms.pair)
     assert (fit["knee"], found) == (12, pytest.approx((0.01, 8e-4, 2e-6, 3e-7), rel=0.1))
     assert fit["error"].median == pytest.approx(0.1, abs=0.015)
+
+
+def test_a_pause_that_doubles_a_short_step_is_not_replayed_on_a_long_one():
+    rng, steps = random.Random(0), []
+    for _ in range(2000):
+        work = Work().plus_chunk(0, rng.choice([1, 1, 1, 2, 400]), 1)
+        pause = 0.01 * (rng.random() < 0.1)
+        steps.append({**work._asdict(), "seconds": 0.005 + 5e-4 * work.tokens + pause})
+    fit = fit_steps(steps)
+    noise = Noise(fit["noise"], fit["longer_noise"])
+    assert max(noise.take(0.006) for _ in range(200)) > 2
+    assert 1.02 < max(noise.take(0.2) for _ in range(200)) < 1.1
 
 
 def test_calibrate_then_plan_then_verify_on_a_real_server(tiny, tmp_path, short_trials):

@@ -120,6 +120,7 @@ def test_taking_steady_steps_at_once_changes_nothing(load, seed, replicas, optio
         find_machine("unit", None, options),
         make_cost=lambda: Formula(lambda w: 1e-3 + 1.01e-5 * w.tokens + 1.03e-7 * w.context),
         noise=[1.0, 3.1, 0.7],
+        longer_noise=[(1.03e-3, [0.9, 1.3]), (1.06e-3, [2.2, 0.5, 1.0, 1.1])],
         between_steps=(1e-4, 1e-5),
     )
 

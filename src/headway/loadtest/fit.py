@@ -29,7 +29,7 @@ Floats = NDArray[np.float64]
 LEAST_STEPS = 30
 
 _KNEES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
-_NOISE_STEPS = 1500
+_NOISE_STEPS, _LEAST_NOISE_STEPS = 1500, 30
 _HELD_OUT_RUN = 8
 _LATEST = 50_000
 _LONGEST_STEP = 3600
@@ -143,19 +143,37 @@ def fit_steps(steps: list[Step], routed_share: float = 0.0) -> dict[str, Any]:
     _, knee, weights, ratios = min(map(attempt, _KNEES), key=lambda fit: fit[0])
     median, p90 = np.percentile(np.abs(1 / ratios[held_out] - 1), [50, 90])
     stretches = [part.mean() for part in np.array_split(ratios, 10)]
-    # Stretches from all through the run, each long enough to keep how one step resembles the next.
-    # Shuffled, or a short simulation would replay only the speed of the calibration's start.
-    runs = np.array_split(ratios, -(-len(ratios) // 25))
-    random.Random(0).shuffle(runs)
-    noise = np.concatenate(runs)[:_NOISE_STEPS]
+    noise, *longer = _noise_by_length(seconds / ratios, ratios)
     return {
         "knee": knee,
         "routed_share": routed_share,
         "step_seconds": StepSeconds(**dict(zip(TERMS, weights.tolist(), strict=True))),
         "speed_spread": min(0.9, float(np.percentile(np.abs(np.subtract(stretches, 1)), 80))),
         "error": FitError(steps=int(held_out.sum()), median=median, p90=p90),
-        "noise": np.clip(noise / noise.mean(), 0.01, 1000).round(2).tolist(),
+        "noise": noise[1],
+        "longer_noise": longer,
     }
+
+
+def _noise_by_length(predicted: Floats, ratios: Floats) -> list[tuple[float, list[float]]]:
+    """Bands of steps by their least seconds, shortest first. Each spans a factor of two or more."""
+    bands, most = [], np.inf
+    while len(left := np.sort(predicted[predicted < most])):
+        least = min(left[-1] / 2, left[-min(len(left), _LEAST_NOISE_STEPS)])
+        if (left < least).sum() < _LEAST_NOISE_STEPS:
+            least = 0.0
+        bands.append((float(least), _noise_of(ratios[(least <= predicted) & (predicted < most)])))
+        most = least
+    return bands[::-1]
+
+
+def _noise_of(ratios: Floats) -> list[float]:
+    # Stretches from all through the run, each long enough to keep how one step resembles the next.
+    # Shuffled, or a short simulation would replay only the speed of the calibration's start.
+    runs = np.array_split(ratios, -(-len(ratios) // 25))
+    random.Random(0).shuffle(runs)
+    noise = np.concatenate(runs)[:_NOISE_STEPS]
+    return list(np.clip(noise / noise.mean(), 0.01, 1000).round(2).tolist())
 
 
 def _between_steps(steps: list[Step]) -> list[float]:

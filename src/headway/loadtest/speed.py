@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from headway.backends.cpu import _native, host
+from headway.backends.cpu import host
 from headway.check.shortened import CONTEXT
 from headway.check.steps import Chunk, first_step, step_input
 from headway.config.options import Options
@@ -72,7 +72,7 @@ def measure_cpu(
     """A model's threads are fixed when it loads, so it is loaded again for each count."""
     one: Limits | None = None
     for threads in thread_counts(options.threads or host.default_threads()):
-        bandwidth, int8, floats = _native.measure_hardware(host.instruction_set(), threads)
+        bandwidth, int8, floats = host.measure_limits(threads)
         started = _start(replace(options, threads=threads), program, checkpoint, 1, 1)
         peak = int8 if started.is_quantised else floats
         one = one or Limits(1, bandwidth, 1, peak, 1)

@@ -62,6 +62,7 @@ class Machine:
     pool_bytes: int | None = None
     """None if memory, and the queue, are unlimited."""
     noise: Sequence[float] = ()
+    longer_noise: Sequence[tuple[float, Sequence[float]]] = ()
     between_steps: tuple[float, float] = (0.0, 0.0)
     """Seconds for the step, and for each of its sequences."""
     request_seconds: float = 0.0
@@ -119,6 +120,7 @@ def from_profile(profile: Profile, options: Options) -> Machine:
         max_context=profile.max_context,
         pool_bytes=profile.pool_bytes,
         noise=profile.noise,
+        longer_noise=profile.longer_noise,
         between_steps=(profile.between_steps, profile.between_steps_per_sequence),
         request_seconds=profile.request_seconds,
         speed_spread=profile.speed_spread,

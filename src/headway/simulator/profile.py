@@ -19,11 +19,12 @@ from headway.models.footprint import Footprint, GroupBytes, Kind
 from headway.models.state import KvDtype
 from headway.weights.precision import Quantization
 
-# Version 1 has no term for experts, and nothing of guesses.
+# Version 1 has no term for experts, nothing of guesses, and one noise for steps of any length.
 PROFILE_VERSIONS = (1, 2)
 
 _Seconds = Annotated[float, Field(ge=0, le=3600)]
 _Share = Annotated[float, Field(ge=0, le=1)]
+_Ratio = Annotated[float, Field(gt=0, le=1000)]
 _Count = Annotated[int, Field(ge=0, le=2**60)]
 
 
@@ -118,8 +119,10 @@ class Profile(_Part):
     """How far the machine's speed wandered during calibration."""
     guesses: Guesses | None = None
     error: FitError
-    noise: list[Annotated[float, Field(gt=0, le=1000)]]
+    noise: list[_Ratio]
     """Consecutive steps' times as multiples of the fit, which a simulation replays."""
+    longer_noise: list[tuple[_Seconds, Annotated[list[_Ratio], Field(min_length=1)]]] = []
+    """The same for steps that are predicted to last at least so many seconds."""
 
 
 def read_profile(path: Path) -> Profile:

@@ -8,6 +8,7 @@ from operator import sub
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from headway.core.errors import ContextOverflow
 from headway.core.request import Request as EngineRequest
@@ -22,6 +23,7 @@ from headway.scheduler.config import SchedulerConfig
 from headway.scheduler.scheduler import Scheduler, is_streaming
 from headway.simulator.guesser import SimulatedGuesser
 from headway.simulator.machine import Machine
+from headway.simulator.noise import Noise
 from headway.simulator.occupancy import Occupancy
 from headway.speculation.speculator import Speculator
 from headway.workloads.report import Outcome, Timing
@@ -99,6 +101,7 @@ class _SteadyRun(NamedTuple):
     ends: list[float]
     as_if_first: list[float]
     """Each step's seconds, had the context not grown."""
+    predicted: NDArray[np.float64]
 
 
 class Replica:
@@ -119,8 +122,7 @@ class Replica:
         self._machine = machine
         self._prompts = Prompts()
         self._true_cost = machine.make_cost()
-        self._noise = np.array(machine.noise or [1.0])
-        self._steps = 0
+        self._noise = Noise(machine.noise, machine.longer_noise)
         self._steady: _SteadyRun | None = None
         self._occupancy = occupancy
         self._on_end = on_end
@@ -158,9 +160,8 @@ class Replica:
         step = self._engine.begin_step()
         if not step:
             return None
-        noise = float(self._noise[self._steps % len(self._noise)])
-        self._steps += 1
-        return self.now + self._true_cost.predict(step.work) * noise
+        seconds = self._true_cost.predict(step.work)
+        return self.now + seconds * self._noise.take(seconds)
 
     def end_step(self) -> None:
         step = self._engine.current_step
@@ -185,12 +186,13 @@ class Replica:
         work, steps = decode_work(scheduler.running), np.arange(most)
         first = self._true_cost.predict(work)
         last = self._true_cost.predict(work._replace(context=work.context + most * work.tokens))
-        noise = self._noise[(self._steps + steps) % len(self._noise)]
+        seconds = first + (last - first) / most * steps
+        noise = self._noise.foresee(seconds)
         pause = self._between_steps(work.tokens)
-        periods = (first + (last - first) / most * steps) * noise + pause
+        periods = seconds * noise + pause
         starts = np.concatenate([[self.now], periods]).cumsum()
         ends = starts[1:] - pause
-        self._steady = _SteadyRun(starts.tolist(), ends.tolist(), (first * noise).tolist())
+        self._steady = _SteadyRun(starts.tolist(), ends.tolist(), (first * noise).tolist(), seconds)
         return self._steady.starts[-1]
 
     def take_steady_steps(self, horizon: float) -> float | None:
@@ -200,6 +202,7 @@ class Replica:
             return None
         count = bisect_left(run.starts, horizon, hi=len(run.ends))
         if count:
+            self._noise.skip(run.predicted[:count])
             self._advance_streams(run.ends[:count], run.as_if_first[:count])
         return run.starts[count]
 
@@ -213,7 +216,6 @@ class Replica:
             scheduler.cache.grow(sequence, end)
             scheduler.commit(sequence, end, count)
             self._timings[sequence].token_times.extend(times)
-        self._steps += count
         pool = scheduler.cache.pool
         self._occupancy.add([s.computed for s in streams], count, pool.held / pool.size)
         for seconds in durations[-_STEPS_IN_DRIFT:]:

@@ -192,7 +192,9 @@ def profile_sheet(profile: Profile, machine: Machine) -> Sheet:
         tables.append(Table("Guesses on real text", "measured", rows))
     return Sheet(
         machine.name,
-        {"basis": "measured", **profile.model_dump(exclude={"noise"})},
+        {"basis": "measured", **profile.model_dump(exclude={"noise", "longer_noise"})},
         tables,
-        charts=[Chart("Measured against fitted", "measured", "step", "ratio", [noise])],
+        charts=[
+            Chart("Short steps, measured against fitted", "measured", "step", "ratio", [noise])
+        ],
     )

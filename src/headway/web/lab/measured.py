@@ -25,7 +25,7 @@ def calibrated_machine() -> Machine:
 
 def steady_machine() -> Machine:
     """Without the measured noise, which would hide what a view is about."""
-    return replace(calibrated_machine(), noise=())
+    return replace(calibrated_machine(), noise=(), longer_noise=())
 
 
 def experiment(name: str, title: str, reading: str) -> Plot:
