@@ -27,6 +27,7 @@ add_library(engine OBJECT
   native/affinity.cpp
   native/attention_plan.cpp
   native/batch.cpp
+  native/encoder.cpp
   native/fields.cpp
   native/forward_pass.cpp
   native/gguf_types.cpp

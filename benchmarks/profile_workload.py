@@ -19,6 +19,7 @@ from headway.config.options import Options
 from headway.engine.events import Observer, Step
 from headway.loader.load import load_model
 from headway.loader.model import Model
+from headway.loader.together import Models
 from headway.scheduler.cost import Work
 from headway.server import listener
 from headway.server.keys import Keys
@@ -84,7 +85,7 @@ def profile(name: str, width: str, workloads: list[str]) -> dict[str, dict[str, 
     )
     timer, columns = StepTimer(model), {}
     model.engine.observers.append(timer)
-    server = listener.make_server(create_local_site(model, name, Keys()))
+    server = listener.make_server(create_local_site(Models.alone(name, model), Keys()))
     with (
         listener.bind("127.0.0.1", 0) as socket,
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as client,

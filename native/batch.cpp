@@ -35,6 +35,25 @@ Batch::Batch(const StepInput& step, Slots& slots, int vocabulary, const PoolShap
   add_outputs(step, vocabulary);
 }
 
+Batch::Batch(const EncoderInput& input, int vocabulary, EncoderLimits limits)
+    : tokens(input.tokens), segments(input.segments) {
+  require(!tokens.empty() && tokens.size() <= kMaxRows, "the inputs' size is out of range");
+  require(all_below(tokens, vocabulary), "a token is outside the vocabulary");
+  require(segments.size() == tokens.size() && all_below(input.segments, limits.segments),
+          "each token needs a segment that the model has");
+  require(input.unpooled.size() == input.lengths.size(), "each input needs a count of its prompt");
+  for (size_t i = 0; i < input.lengths.size(); ++i) {
+    const int length = input.lengths[i], first_row = static_cast<int>(positions.size());
+    require(length > 0 && length <= limits.positions, "an input's length is out of range");
+    require(length <= std::ssize(tokens) - first_row, "the inputs have too few tokens");
+    require(input.unpooled[i] >= 0 && input.unpooled[i] < length, "an input has nothing to pool");
+    spans.push_back({first_row, 0, length, nullptr});
+    spans.back().unpooled = input.unpooled[i];
+    for (int position = 0; position < length; ++position) positions.push_back(position);
+  }
+  require(positions.size() == tokens.size(), "there are tokens outside the inputs");
+}
+
 void Batch::add_spans(const StepInput& step, Slots& slots) {
   const size_t count = step.slots.size();
   require(step.starts.size() == count && step.ends.size() == count,

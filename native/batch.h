@@ -1,6 +1,7 @@
 // What a step is asked to do, and what it returns.
 #pragma once
 
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -30,6 +31,20 @@ struct StepInput {
   std::vector<int> guesses;
 };
 
+// Whole inputs to an encoder, end to end.
+struct EncoderInput {
+  std::vector<int> tokens;
+  std::vector<int> segments;  // For each token, which text of a pair it belongs to.
+  std::vector<int> lengths;
+  std::vector<int> unpooled;  // For each input, how many of its first tokens pooling leaves out.
+};
+
+// The sizes of an encoder's tables.
+struct EncoderLimits {
+  int positions = 1 << 30;
+  int segments = 1 << 30;
+};
+
 struct Output {
   int token = -1;  // Stays negative if the logits are not finite.
   float logprob = 0;
@@ -54,6 +69,7 @@ struct Batch {
     std::vector<Tiles> kv = {};  // For each KV group.
     int state_page = -1;
     std::vector<std::pair<int, int>> snapshots = {};  // A position, and a page for the state there.
+    int unpooled = 0;
   };
   struct Wanted {
     int row;
@@ -67,8 +83,11 @@ struct Batch {
   // Makes the step's changes to `slots`.
   Batch(const StepInput& step, Slots& slots, int vocabulary, const PoolShape& pool,
         const std::vector<KvCache>& caches);
+  // Each input is a span with no slot.
+  Batch(const EncoderInput& input, int vocabulary, EncoderLimits limits);
 
   const std::vector<int>& tokens;
+  std::span<const int> segments;
   std::vector<int> positions;
   std::vector<Span> spans;
   std::vector<Wanted> outputs;

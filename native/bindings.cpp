@@ -6,6 +6,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "encoder.h"
 #include "hardware.h"
 #include "model_bindings.h"
 #include "runner.h"
@@ -46,10 +47,11 @@ nb::list step(Runner& runner, const StepInput& input) {
   return results;
 }
 
-nb::bytes last_logits(const Runner& runner) {
-  const std::vector<float> logits = runner.last_logits();
-  return nb::bytes(logits.data(), logits.size() * sizeof(float));
+nb::bytes as_bytes(const std::vector<float>& values) {
+  return nb::bytes(values.data(), values.size() * sizeof(float));
 }
+
+nb::bytes last_logits(const Runner& runner) { return as_bytes(runner.last_logits()); }
 
 nb::bytes last_hidden(Runner& runner) {
   const HiddenStates& hidden = runner.hidden_states();
@@ -57,7 +59,7 @@ nb::bytes last_hidden(Runner& runner) {
   for (int row = 0; row < hidden.rows; ++row) {
     rows.insert(rows.end(), hidden.last[row], hidden.last[row] + hidden.width);
   }
-  return nb::bytes(rows.data(), rows.size() * sizeof(float));
+  return as_bytes(rows);
 }
 
 void give_hidden(Runner& runner,
@@ -67,7 +69,8 @@ void give_hidden(Runner& runner,
 
 void keep_every_row(Runner& runner, bool keep) { runner.hidden_states().keeps_every_row = keep; }
 
-std::map<std::string, double> take_profile(Runner& runner, bool enabled) {
+template <class Runs>
+std::map<std::string, double> take_profile(Runs& runner, bool enabled) {
   return runner.profile().take_totals(enabled);
 }
 
@@ -77,6 +80,10 @@ nb::list take_trace(Runner& runner, int threads) {
     stages.append(nb::make_tuple(name, seconds, jobs));
   }
   return stages;
+}
+
+void start_encoding(Encoder& encoder, Ids tokens, Ids segments, Ids lengths, Ids unpooled) {
+  encoder.start({std::move(tokens), std::move(segments), std::move(lengths), std::move(unpooled)});
 }
 
 }  // namespace
@@ -108,6 +115,13 @@ NB_MODULE(_native, m) {
       .def("last_hidden", last_hidden)
       .def("give_hidden", give_hidden)
       .def("last_logits", last_logits)
-      .def("take_profile", take_profile)
+      .def("take_profile", take_profile<Runner>)
       .def("take_trace", take_trace);
+
+  nb::class_<Encoder>(m, "Encoder")
+      .def(nb::init<Model&>(), nb::keep_alive<1, 2>())
+      .def("start", start_encoding)
+      .def("advance", &Encoder::advance, nb::call_guard<nb::gil_scoped_release>())
+      .def("result", [](const Encoder& encoder) { return as_bytes(encoder.result()); })
+      .def("take_profile", take_profile<Encoder>);
 }

@@ -64,6 +64,7 @@ std::vector<float> Fields::optional_floats(const std::string& name, int count) {
 Activation Fields::activation(const std::string& name) {
   static const std::map<std::string, Activation> known = {
       {"identity", Activation::identity}, {"sigmoid", Activation::sigmoid},
+      {"tanh", Activation::tanh},         {"exact_gelu", Activation::exact_gelu},
       {"silu", Activation::silu},         {"gelu", Activation::gelu},
       {"relu2", Activation::relu2},       {"clamped_swiglu", Activation::clamped_swiglu}};
   const std::string value = text(name);

@@ -31,7 +31,7 @@ Rows reserve_clean_rows(Scratch& memory, int rows, int width) {
 ForwardPass::ForwardPass(Model& model, const State& state)
     : model_(model),
       kernels_(model.kernels_),
-      pool_(model.shared_->pool),
+      pool_(*model.shared_->pool),
       state_(state),
       multiplier_(kernels_),
       profile_(pool_),
@@ -42,6 +42,7 @@ ForwardPass::ForwardPass(Model& model, const State& state)
       partials_(state.caches().size()),
       plans_(partials_.size()) {
   require(model.complete_, "the program does not end by sampling");
+  if (model.encoder_result_) return;
   samplers_.reserve(pool_.size());
   for (int thread = 0; thread < pool_.size(); ++thread) {
     samplers_.emplace_back(kernels_, model.vocabulary_);
@@ -50,16 +51,26 @@ ForwardPass::ForwardPass(Model& model, const State& state)
 
 std::vector<Output> ForwardPass::run(const Batch& batch) {
   lay_out(batch);
-  for (const std::unique_ptr<Op>& op : model_.ops_) {
-    if (rows_ == 0) break;
-    if (op->needs_rows_done()) finish_rows();
-    op->run(*this);
-  }
+  run_part({0, static_cast<int>(model_.ops_.size())}, {0, rows_});
   return std::move(outputs_);
+}
+
+void ForwardPass::run_part(Range ops, Range rows) {
+  // What the layout has queued is for every row.
+  if (rows.size() != rows_) finish_rows();
+  first_row_ = rows.first;
+  rows_ = rows.size();
+  for (int index = ops.first; index < ops.end && rows_ > 0; ++index) {
+    const Op& op = *model_.ops_[index];
+    if (op.needs_rows_done()) finish_rows();
+    op.run(*this);
+  }
+  finish_rows();
 }
 
 void ForwardPass::lay_out(const Batch& batch) {
   batch_ = &batch;
+  first_row_ = 0;
   rows_ = static_cast<int>(batch.tokens.size());
   logit_rows_ = 0;
   selected_ = false;

@@ -32,6 +32,11 @@ class ForwardPass {
 
   std::vector<Output> run(const Batch& batch);
 
+  // An encoder's pass can stop and go on. It lays a batch out, and then takes any of the rows
+  // through any run of ops.
+  void lay_out(const Batch& batch);
+  void run_part(Range ops, Range rows);
+
   // Logits of the last step's last kLogitRows outputs or fewer. Draws overwrite their own rows.
   std::vector<float> last_logits() const;
 
@@ -49,14 +54,19 @@ class ForwardPass {
   }
   const Batch& batch() const { return *batch_; }
   int rows() const { return rows_; }
+  // Ops count rows from this one of the batch.
+  int first_row() const { return first_row_; }
+  int token(int row) const { return batch_->tokens[first_row_ + row]; }
+  int position(int row) const { return batch_->positions[first_row_ + row]; }
 
-  Rows operator[](Buffer buffer) const { return buffers_[buffer.index]; }
+  Rows all_rows(Buffer buffer) const { return buffers_[buffer.index]; }
+  Rows operator[](Buffer buffer) const { return all_rows(buffer).from(first_row_); }
   Heads operator[](const View& view) const {
     const Rows whole = (*this)[view.buffer];
     return {{whole.data + view.start, whole.stride}, view.stride};
   }
   // Each row's cosines, then its sines.
-  Rows operator[](Rotary rotary) const { return rotary_tables_[rotary.index]; }
+  Rows operator[](Rotary rotary) const { return rotary_tables_[rotary.index].from(first_row_); }
 
   const KvCache& cache(int group) const { return state_.caches()[group]; }
   AttentionPlan& attention_plan(int group, int query_heads);
@@ -90,6 +100,10 @@ class ForwardPass {
   void multiply_deferred(const OnOutputs& then = nullptr);
   // Rows that last until the op and the work that it queues are done. An op may hold two sets.
   Rows temporary_rows(int set, int rows, int width);
+  // Memory that keeps its contents from one part of a stage to the next.
+  float* stage_memory(size_t floats) { return stage_memory_.reserve<float>(floats); }
+  // From here on there is one row for each span.
+  void keep_span_rows() { rows_ = static_cast<int>(batch_->spans.size()); }
   // From here on the step keeps only the rows that yield an output, and only in these buffers.
   void select_output_rows(const std::vector<Buffer>& buffers);
   void sample(Rows in, const Matrix& head, float soft_cap);
@@ -97,7 +111,6 @@ class ForwardPass {
  private:
   template <class Body>
   void for_each_row(int rows, bool is_quick, const Body& body);
-  void lay_out(const Batch& batch);
   void plan_recurrence(const Batch::Span& span);
   void prepare_inputs();
   Rows tabulate(const RotaryTable& rotary, Scratch& memory);
@@ -115,7 +128,7 @@ class ForwardPass {
   std::vector<Scratch> buffer_memory_, rotary_memory_;
   std::vector<Rows> buffers_, rotary_tables_;
   Scratch temporary_[2];
-  Scratch logit_memory_, thread_memory_;
+  Scratch logit_memory_, thread_memory_, stage_memory_;
   std::vector<Scratch> partials_;  // For each KV group, as are the plans.
   std::byte* thread_scratch_ = nullptr;
   size_t thread_scratch_bytes_ = 0;
@@ -123,7 +136,7 @@ class ForwardPass {
   int logit_rows_ = 0;
 
   const Batch* batch_ = nullptr;
-  int rows_ = 0;
+  int first_row_ = 0, rows_ = 0;
   bool selected_ = false;
   std::vector<std::optional<AttentionPlan>> plans_;
   std::vector<RecurrentTask> recurrent_tasks_;

@@ -21,7 +21,7 @@
 namespace headway {
 
 // clamped_swiglu changes what it gates as well as the gate, so it is only for gates.
-enum class Activation { identity, sigmoid, silu, gelu, relu2, clamped_swiglu };
+enum class Activation { identity, sigmoid, tanh, silu, gelu, exact_gelu, relu2, clamped_swiglu };
 
 // The last two apply the product's activation: to each output, or to a gated matrix's gates.
 enum class Epilogue { store, add, activate, gate };
@@ -73,6 +73,22 @@ struct AttentionTask {
   const AttentionTask* following = nullptr;  // Likely this thread's next, so worth fetching.
 };
 
+// One KV head of one whole input, for attention that keeps no cache.
+struct InputHead {
+  static constexpr int kMostQueryRows = 8;
+
+  int padded_tokens(int panel) const { return round_up(tokens, panel); }
+  int padded_dim() const { return round_up(dim, 16); }
+  size_t floats(int panel) const { return size_t{1} * padded_tokens(panel) * (dim + padded_dim()); }
+  size_t scratch_floats(int panel) const {
+    return size_t{kMostQueryRows} * (padded_tokens(panel) + padded_dim());
+  }
+
+  int tokens;
+  int dim;
+  float* packed = nullptr;  // Keys in panels of tokens, and then a padded row for each value.
+};
+
 // Floats in one query head's result over one segment: weighted values, top score, total weight.
 constexpr int partial_floats(int padded_dim) { return padded_dim + 16; }
 
@@ -95,6 +111,8 @@ struct Kernels {
 
   void (*rms_norm)(const float* in, const float* gain, int width, float epsilon, float* out,
                    bool accumulate);
+  void (*layer_norm)(const float* in, const float* gain, const float* bias, int width,
+                     float epsilon, float* out);
   // out += factor * in, for whole vectors.
   void (*add_scaled)(const float* in, float factor, int width, float* out);
   // out = activation(in), as the gate of `factors` unless that is null. Writes `count` floats.
@@ -105,6 +123,11 @@ struct Kernels {
   void (*store_kv)(const AttentionLayer& layer, const AttentionTask& task, std::byte* scratch);
   void (*attend)(const AttentionLayer& layer, const AttentionTask& task, std::byte* scratch);
   void (*combine)(const AttentionLayer& layer, const AttentionTask& task, std::byte* scratch);
+
+  // All these rows count from the input's first token.
+  void (*pack_input)(const InputHead& head, Rows keys, Rows values);
+  void (*attend_input)(const InputHead& head, Rows queries, Range rows, float scale, bool causal,
+                       Rows out, float* scratch);
 
   void (*convolve)(const ConvolutionLayer& layer, const RecurrentTask& task, int first_channel,
                    int end_channel);

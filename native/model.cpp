@@ -3,7 +3,11 @@
 namespace headway {
 
 Model::Model(const std::string& instruction_set, const std::vector<Place>& places)
-    : kernels_(kernels_for(instruction_set)), shared_(std::make_shared<Shared>(kernels_, places)) {}
+    : Model(instruction_set, std::make_shared<ThreadPool>(places)) {}
+
+Model::Model(const std::string& instruction_set, std::shared_ptr<ThreadPool> threads)
+    : kernels_(kernels_for(instruction_set)),
+      shared_(std::make_shared<Shared>(kernels_, std::move(threads))) {}
 
 void Model::add_kv_group(int heads, int head_dim, int vectors, int window) {
   require(vectors == 1 || vectors == 2, "a token has a key and a value, or one latent");
@@ -89,6 +93,17 @@ void Model::select_rows() {
 
 void Model::complete() {
   require(selected_, "rows must be selected before sampling");
+  require(!encoder_limits_, "an encoder cannot sample");
+  complete_ = true;
+}
+
+EncoderLimits& Model::encoder_limits() {
+  return encoder_limits_ ? *encoder_limits_ : encoder_limits_.emplace();
+}
+
+void Model::complete_encoder(Buffer result) {
+  require(selected_ && encoder_limits_, "rows must be pooled before they are returned");
+  encoder_result_ = result;
   complete_ = true;
 }
 

@@ -32,6 +32,8 @@ class Model {
   Model(Model&&) = default;
   // Each place is a thread.
   Model(const std::string& instruction_set, const std::vector<Place>& places);
+  // Models that share threads must take turns, for packing as for steps.
+  Model(const std::string& instruction_set, std::shared_ptr<ThreadPool> threads);
 
   // Another program on the same threads, which may use the same matrices.
   static Model beside(const Model& other) { return Model(other.kernels_, other.shared_); }
@@ -59,15 +61,20 @@ class Model {
   void select_rows();
   void complete();
 
+  // For ops that only an encoder can have.
+  EncoderLimits& encoder_limits();
+  void complete_encoder(Buffer result);
+
  private:
+  friend class Encoder;
   friend class ForwardPass;
   friend class Runner;
 
   struct Shared {
-    Shared(const Kernels& kernels, const std::vector<Place>& places)
-        : pool(places), weights(kernels, pool) {}
+    Shared(const Kernels& kernels, std::shared_ptr<ThreadPool> threads)
+        : pool(std::move(threads)), weights(kernels, *pool) {}
 
-    ThreadPool pool;
+    std::shared_ptr<ThreadPool> pool;
     Weights weights;
   };
 
@@ -86,6 +93,8 @@ class Model {
   std::vector<std::unique_ptr<Op>> ops_;
   size_t kept_floats_ = 0;
   int vocabulary_ = 0;
+  std::optional<EncoderLimits> encoder_limits_;
+  std::optional<Buffer> encoder_result_;
   bool selected_ = false;
   bool complete_ = false;
 };

@@ -2,6 +2,7 @@
 
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
@@ -107,7 +108,10 @@ void bind_model(nb::module_& m) {
 
   nb::class_<Place>(m, "Place").def(nb::init<std::vector<int>, int, float, bool>());
 
+  nb::class_<ThreadPool>(m, "ThreadPool").def(nb::init<const std::vector<Place>&>());
+
   nb::class_<Model>(m, "Model")
+      .def(nb::init<const std::string&, std::shared_ptr<ThreadPool>>())
       .def(nb::init<const std::string&, const std::vector<Place>&>())
       .def("__init__", make_model)
       .def("beside", &Model::beside)

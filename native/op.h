@@ -46,6 +46,8 @@ class Op {
   virtual void run(ForwardPass& pass) const = 0;
   // Whether the work that earlier ops have queued for each row must be done before `run` is called.
   virtual bool needs_rows_done() const { return true; }
+  // In an encoder, whether the earlier ops must have run for every row before this one has any.
+  virtual bool starts_stage() const { return false; }
 };
 
 // An op in which no row depends on another. A run of these, and the preparation of the product that

@@ -16,7 +16,8 @@ from hypothesis import settings
 
 from headway.planner import plan
 from tests.support.checkpoints import SMOL, write_checkpoint
-from tests.support.servers import thread_server
+from tests.support.encoders import write_encoder
+from tests.support.servers import shared_server, thread_server
 from tests.support.tools import write_marked_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -33,6 +34,16 @@ def tiny(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("tiny"))
 
 
+@pytest.fixture(scope="session")
+def embedder(tmp_path_factory):
+    return write_encoder(tmp_path_factory.mktemp("embedder"))
+
+
+@pytest.fixture(scope="session")
+def reranker(tmp_path_factory):
+    return write_encoder(tmp_path_factory.mktemp("reranker"), scores=True)
+
+
 @pytest.fixture
 def tiny_copy(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "model")
@@ -42,6 +53,13 @@ def tiny_copy(tiny, tmp_path):
 def server(tiny):
     """For tests that leave the engine as they found it."""
     with thread_server(tiny) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def application(tiny, embedder, reranker):
+    """A chat model, an embedder and a reranker in one process."""
+    with shared_server({"chat": tiny, "embedder": embedder, "reranker": reranker}) as running:
         yield running
 
 

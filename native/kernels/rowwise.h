@@ -21,6 +21,21 @@ void rms_norm(const float* in, const float* gain, int width, float epsilon, floa
   }
 }
 
+void layer_norm(const float* in, const float* gain, const float* bias, int width, float epsilon,
+                float* out) {
+  Floats sum{}, squares{};
+  for (int i = 0; i < width; i += kLanes) sum += load(in + i);
+  const float mean = sum_of(sum) / width;
+  for (int i = 0; i < width; i += kLanes) {
+    const Floats centred = lane_numbers(EachLane{}) < width - i ? load(in + i) - mean : Floats{};
+    squares = fma(centred, centred, squares);
+  }
+  const float inverse = 1 / std::sqrt(sum_of(squares) / width + epsilon);
+  for (int i = 0; i < width; i += kLanes) {
+    store(out + i, fma((load(in + i) - mean) * inverse, load(gain + i), load(bias + i)));
+  }
+}
+
 void add_scaled(const float* in, float factor, int width, float* out) {
   for (int i = 0; i < width; i += kLanes) store(out + i, load(out + i) + load(in + i) * factor);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/attention.h"
+#include "kernels/input_attention.h"
 #include "kernels/linear.h"
 #include "kernels/pack.h"
 #include "kernels/probe.h"
@@ -24,12 +25,15 @@ constexpr Kernels kTable = {
     .multiply = multiply,
     .multiply_strips = multiply_strips,
     .rms_norm = rms_norm,
+    .layer_norm = layer_norm,
     .add_scaled = add_scaled,
     .activate = activate,
     .attention_scratch_bytes = attention_scratch_bytes,
     .store_kv = store_kv,
     .attend = attend,
     .combine = combine,
+    .pack_input = pack_input,
+    .attend_input = attend_input,
     .convolve = convolve,
     .delta_rule = delta_rule,
     .selective_scan = selective_scan,

@@ -107,14 +107,25 @@ HEADWAY_INLINE Floats gelu(Floats x) {
   return times_sigmoid(x, x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)));
 }
 
+// GELU by erf, to within 3e-5. The polynomial is fitted to the logit of the normal distribution.
+HEADWAY_INLINE Floats exact_gelu(Floats x) {
+  const Floats square = min(x * x, splat(30.0f));
+  const Floats slope = fma(square, splat(-7.03197061e-4f), splat(7.40120463e-2f));
+  return times_sigmoid(x, x * fma(square, slope, splat(1.59501513f)));
+}
+
 HEADWAY_INLINE Floats activated(Activation activation, Floats x) {
   switch (activation) {
     case Activation::sigmoid:
       return times_sigmoid(splat(1.0f), x);
+    case Activation::tanh:
+      return times_sigmoid(splat(2.0f), x * 2.0f) - 1.0f;
     case Activation::silu:
       return silu(x);
     case Activation::gelu:
       return gelu(x);
+    case Activation::exact_gelu:
+      return exact_gelu(x);
     case Activation::relu2:
       return max(Floats{}, x) * x;
     default:

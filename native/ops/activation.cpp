@@ -93,7 +93,7 @@ class ScaleByPosition : public RowOp {
 
  private:
   void run_row(const ForwardPass& pass, int row, float*) const override {
-    const float periods = static_cast<float>(pass.batch().positions[row] / period_);
+    const float periods = static_cast<float>(pass.position(row) / period_);
     const float factor = 1 + strength_ * std::log1p(periods);
     for (int head = 0; head < view_.heads; ++head) {
       scale(pass[view_](row, head), view_.head_dim, factor);

@@ -22,7 +22,7 @@ class Embed : public RowOp {
   void run_row(const ForwardPass& pass, int row, float* entry) const override {
     float* out = pass[target_][row];
     const float scale = scale_;
-    pass.kernels().unpack(table_, pass.batch().tokens[row], entry);
+    pass.kernels().unpack(table_, pass.token(row), entry);
     if (!accumulate_) std::fill_n(out, target_.width, 0.0f);
     for (int i = 0; i < target_.width; ++i) out[i] += entry[i] * scale;
   }

@@ -1,4 +1,4 @@
-// RMS norms, of whole rows and of heads.
+// Norms, of whole rows and of heads.
 #include "forward_pass.h"
 
 namespace headway {
@@ -25,6 +25,28 @@ class RmsNorm : public RowOp {
   std::vector<float> gain_;
   float epsilon_;
   bool accumulate_;
+};
+
+class LayerNorm : public RowOp {
+ public:
+  LayerNorm(Fields& fields, Model&)
+      : source_(fields.buffer("source")),
+        target_(fields.buffer("target")),
+        gain_(fields.padded_floats("gain", source_.width)),
+        bias_(fields.padded_floats("bias", source_.width)),
+        epsilon_(fields.number("epsilon")) {
+    require(target_.width == source_.width, "the norm does not fit its buffers");
+  }
+
+ private:
+  void run_row(const ForwardPass& pass, int row, float*) const override {
+    pass.kernels().layer_norm(pass[source_][row], gain_.data(), bias_.data(), source_.width,
+                              epsilon_, pass[target_][row]);
+  }
+
+  Buffer source_, target_;
+  std::vector<float> gain_, bias_;
+  float epsilon_;
 };
 
 class HeadNorm : public RowOp {
@@ -63,6 +85,7 @@ class HeadNorm : public RowOp {
 };
 
 const Registration<RmsNorm> rms_norm("RmsNorm");
+const Registration<LayerNorm> layer_norm("LayerNorm");
 const Registration<HeadNorm> head_norm("HeadNorm");
 
 }  // namespace

@@ -295,7 +295,7 @@ def test_a_step_that_fails_leaves_no_page_in_the_prefix_cache(place, after):
 
 def test_the_watchdog_sees_a_wait_that_hangs():
     rig = DeviceRig()
-    thread = EngineThread(rig.engine, lambda: None)
+    thread = EngineThread([rig.engine], rig.engine.step)
     thread.stop()
     sequence = rig.submit(reply=20)
     rig.step(3)

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 
 import anthropic
 import openai
@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from headway.config.options import Options
 from headway.loader.load import load_model
+from headway.loader.together import Models, Wanted, load_together
 from headway.server import listener
 from headway.server.keys import Keys
 from headway.web.site import create_local_site
@@ -96,6 +97,9 @@ class Client:
         body = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 8, "seed": 0}
         return self.ask("/v1/chat/completions", body | fields, key)
 
+    def embed(self, given, **fields):
+        return self.ask("/v1/embeddings", {"input": given, **fields})
+
     def samples(self, key=None):
         families = text_string_to_metric_families(self.ask("/metrics", key=key).text)
         return [sample for family in families for sample in family.samples]
@@ -172,22 +176,41 @@ class ThreadServer(Client):
 
 
 @contextmanager
-def thread_server(folder, keys=None, name="test", origins=(), **options):
-    model = load_model(str(folder), Options(**{"kv_cache_size": "16MiB", **options}))
-    server = listener.make_server(create_local_site(model, name, keys or Keys(), origins))
+def _in_thread(models, make_client, keys=None, origins=()):
+    server = listener.make_server(create_local_site(models, keys or Keys(), origins))
     with listener.bind("127.0.0.1", 0) as socket:
-        client = ThreadServer(socket.getsockname()[1], model)
+        client = make_client(socket.getsockname()[1])
         thread = threading.Thread(target=server.run, args=([socket],), daemon=True)
         thread.start()
         wait_until(lambda: server.started)
         try:
             yield client
         finally:
-            client.gate.open()
             if "openai" in vars(client):
                 client.openai.close()
             server.should_exit = True
             thread.join(PATIENCE)
+
+
+@contextmanager
+def thread_server(folder, keys=None, name="test", origins=(), **options):
+    model = load_model(str(folder), Options(**{"kv_cache_size": "16MiB", **options}))
+    models = Models.alone(name, model)
+    with _in_thread(models, partial(ThreadServer, model=model), keys, origins) as client:
+        try:
+            yield client
+        finally:
+            client.gate.open()
+
+
+@contextmanager
+def shared_server(folders, max_memory=None, **options):
+    """Several models, by name, in one process."""
+    wanted = [Wanted(name, str(folder)) for name, folder in folders.items()]
+    models = load_together(wanted, Options(**options), max_memory)
+    with _in_thread(models, Client) as client:
+        client.models = models
+        yield client
 
 
 HEADWAY = (sys.executable, "-m", "headway")

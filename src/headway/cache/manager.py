@@ -35,6 +35,8 @@ class CacheManager:
         self.prefix_caching = prefix_caching and not reserve
         self.page_ops: list[PageOp] = []
         """What the executor must do, in order, before its next step."""
+        self.promised_elsewhere = 0
+        """Of a shared pool, what other models will soon take."""
         self._costs = costs
         self._reserve = reserve
         self._index = PrefixIndex()
@@ -55,12 +57,17 @@ class CacheManager:
     @property
     def spare(self) -> int:
         """What no running sequence holds or will soon take."""
+        return self.pool.available - self.promised - self.promised_elsewhere
+
+    @property
+    def promised(self) -> int:
+        """What this model's running sequences will soon take."""
         for sequence in self._outdated:
             growth = self.expected_growth(sequence)
             self._total_growth += growth - self._growth.get(sequence, 0)
             self._growth[sequence] = growth
         self._outdated.clear()
-        return self.pool.available - self._total_growth
+        return self._total_growth
 
     def held_by_kind(self) -> list[int]:
         return [
@@ -164,6 +171,13 @@ class CacheManager:
         """Forgets every prefix that no sequence holds."""
         for group in self.groups:
             self.pool.evict_all(group.pages)
+
+    def forget_memory(self) -> None:
+        """The executor has gone with all its pages, of which no sequence held any."""
+        self.evict_all()
+        for group in self.groups:
+            self.pool.release_free(group.pages)
+        self.page_ops.clear()
 
     def release(self, sequence: Sequence) -> None:
         # What is given back first is evicted first.

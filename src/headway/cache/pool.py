@@ -79,16 +79,29 @@ class PagePool:
         for page in [page for owner, page in self._cached if owner is group]:
             self._evict(group, page)
 
+    def release_free(self, group: GroupPages) -> None:
+        while group.free:
+            self._release(group)
+
+    def resize(self, size: int) -> None:
+        """No less than what is held."""
+        self.size = size
+        while self.resident > size:
+            self._make_room()
+
     def _make_room(self) -> None:
         """Releases a free page's memory, or else frees the least recently used cached page."""
         for group in self.groups:
             if group.free:
-                page = group.free.pop()
-                group.released.append(page)
-                self.resident -= group.cost
-                group.on_release(page)
+                self._release(group)
                 return
         self._evict(*next(iter(self._cached)))
+
+    def _release(self, group: GroupPages) -> None:
+        page = group.free.pop()
+        group.released.append(page)
+        self.resident -= group.cost
+        group.on_release(page)
 
     def _evict(self, group: GroupPages, page: int) -> None:
         del self._cached[group, page]

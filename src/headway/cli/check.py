@@ -12,6 +12,7 @@ from headway.check.shortened import Shortened
 from headway.cli.flags import ModelArgument, flags_for
 from headway.cli.output import Output, check_writable
 from headway.config.options import Options
+from headway.core.errors import ModelError
 from headway.loader.backend import Backend
 from headway.loader.check import compare_kernels, device_of
 from headway.loader.choose import choose_backend
@@ -46,6 +47,8 @@ def check(
     options = replace(options, device=device_of(backend))
     checkpoint = open_checkpoint(find_model(model, options.revision))
     program = build_program(checkpoint.config, options.max_model_len)
+    if program.is_encoder:
+        raise ModelError(f"{model} is an encoder, and `check` needs a model that generates text")
     checkpoint.check(program.tensors)
     shortened = Shortened(program, checkpoint)
     findings = compare_kernels(options, shortened)

@@ -12,6 +12,7 @@ from headway.cli.bench import bench
 from headway.cli.calibrate import calibrate
 from headway.cli.chat import chat
 from headway.cli.check import check
+from headway.cli.downloads import list_models, pull, remove
 from headway.cli.fleet import fleet
 from headway.cli.lab import lab
 from headway.cli.plan import plan
@@ -24,6 +25,8 @@ from headway.core.errors import HeadwayError
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (serve, run, size, check, calibrate, simulate, bench, plan, lab, fleet, chat):
     app.command()(command)
+for name, each in (("pull", pull), ("list", list_models), ("remove", remove)):
+    app.command(name)(each)
 
 
 def _show_version(wanted: bool) -> None:

@@ -2,8 +2,10 @@
 
 import logging
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
@@ -13,15 +15,18 @@ from headway.cli.calibrate import DEFAULT_SECONDS, calibrate_with_progress
 from headway.cli.flags import flags_for
 from headway.cli.output import Output, check_writable, write_text
 from headway.config.options import Options
-from headway.core.errors import HeadwayError, OptionError
+from headway.core.errors import HeadwayError, ModelError, OptionError
 from headway.core.options import check_options, option
 from headway.loader.load import progress_bar
+from headway.models.families import is_encoder
 from headway.sizing.hardware import CUSTOM, DeviceOptions
 from headway.web.sheet import Sheet
+from headway.weights.source import find_config
 from headway.workloads.options import WorkloadOptions
 
 if TYPE_CHECKING:
     from headway.planner.plan import Plan
+    from headway.planner.sharing import Beside, Share
     from headway.planner.traffic import Traffic
     from headway.simulator.machine import Machine
 
@@ -45,6 +50,11 @@ class PlanOptions:
     acceptance_rate: float | None = option(
         None, "Plan", "The share of guesses kept. Default: as measured.", 0.0, 1
     )
+    beside: list[str] | None = option(
+        None,
+        "Plan",
+        "MODEL,RATE,PROMPT[,REPLY]: another model or its profile, with its load on each replica.",
+    )
     verify: bool = option(False, "Plan", "Start the planned server and measure it.")
     fleet_file: Path | None = option(None, "Plan", "Write the file that `headway fleet` runs.")
     table: Path | None = option(
@@ -56,6 +66,8 @@ class PlanOptions:
         check_options(self)
         if self.price and len(self.price) != max(1, len(self.profile or ())):
             raise OptionError("give one --price for each --profile, in the same order")
+        if self.beside and (self.verify or self.fleet_file or self.table):
+            raise OptionError("--beside goes with none of --verify, --fleet-file and --table")
         if not all(0 <= price < 1e12 for price in self.price or ()):
             raise OptionError("--price must be a number that is not negative")
 
@@ -89,6 +101,9 @@ def plan(
     inputs = [load.workload, planning.table, model, *(planning.profile or ())]
     check_writable(output.html, *inputs)
     check_writable(planning.fleet_file, output.html, *inputs)
+    if model and _is_encoder(model, options):
+        output.show(_plan_encoder(model, _choices(planning, options, hardware), planning, load))
+        return
     if options.itl_budget_ms is None:
         raise OptionError("give --itl-budget-ms: the longest gap between tokens that you accept")
     acts = planning.verify or planning.fleet_file
@@ -134,18 +149,64 @@ def _choices(planning: PlanOptions, options: Options, device: DeviceOptions) -> 
     return choices
 
 
-def _make_plan(
-    model: str, choice: _Choice, planning: PlanOptions, load: WorkloadOptions, traffic: "Traffic"
-) -> tuple["Machine", "Plan"]:
-    from headway.planner.plan import Planner
-    from headway.planner.traffic import Load
+def _is_encoder(model: str, options: Options) -> bool:
+    """With a profile, a model's config need not be at hand."""
+    with suppress(ModelError):
+        return is_encoder(find_config(model, options.revision))
+    return False
+
+
+def _machine(model: str, choice: _Choice) -> "Machine":
     from headway.simulator.machine import find_machine, from_profile
 
     options = choice.options
     if choice.profile is None:
-        machine = from_profile(calibrate_with_progress(model, options, DEFAULT_SECONDS), options)
-    else:
-        machine = find_machine(choice.profile, model, options, choice.device)
+        return from_profile(calibrate_with_progress(model, options, DEFAULT_SECONDS), options)
+    return find_machine(choice.profile, model, options, choice.device)
+
+
+def _plan_encoder(
+    model: str, choices: list[_Choice], planning: PlanOptions, load: WorkloadOptions
+) -> Sheet:
+    from headway.planner.traffic import Traffic
+    from headway.web.sharing_sheets import encoder_sheet
+
+    if len(choices) > 1 or planning.verify or planning.fleet_file or planning.beside:
+        raise OptionError(
+            "an encoder is planned on one device, without --verify, --fleet-file or --beside"
+        )
+    prompts = [request.prompt for request in Traffic(load).large_sample.requests]
+    machine = _machine(model, choices[0])
+    most = machine.max_context or max(prompts)
+    return encoder_sheet(machine, round(fmean(min(each, most) for each in prompts)), load.rate)
+
+
+def _shares(others: list["Beside"], choice: _Choice) -> list["Share"]:
+    """Each is timed as the planned model is, unless it has a profile."""
+    from headway.planner.sharing import share_of
+    from headway.simulator.machine import is_device, is_profile
+
+    shares = []
+    for beside in others:
+        own = choice._replace(options=replace(choice.options, revision=None, draft_model=None))
+        if is_profile(beside.name):
+            own = _Choice(beside.name, Options(), DeviceOptions(), None)
+        elif choice.profile and not is_device(choice.profile):
+            raise OptionError(f"--beside needs a profile of {beside.name} from the same machine")
+        shares.append(share_of(beside, _machine(beside.name, own), choice.options))
+    return shares
+
+
+def _make_plan(
+    model: str, choice: _Choice, planning: PlanOptions, load: WorkloadOptions, traffic: "Traffic"
+) -> tuple["Machine", "Plan", list["Share"]]:
+    from headway.planner.plan import Planner
+    from headway.planner.sharing import Beside, what_is_left
+    from headway.planner.traffic import Load
+
+    options = choice.options
+    shares = _shares(list(map(Beside.parse, planning.beside or ())), choice)
+    machine = what_is_left(_machine(model, choice), shares)
     workload = traffic.trace or traffic.sample(1)
     machine = machine.guessing_at(planning.acceptance_rate, workload, options)
     if machine.profile and machine.profile.model != model:
@@ -160,7 +221,8 @@ def _make_plan(
         planner = Planner(machine, traffic, on_progress=show)
         plans = [planner.plan(options, each) for each in loads] or [planner.plan(options)]
     # Of a rate and users together, the more demanding counts.
-    return machine, max(plans, key=lambda p: p.deployment.replicas if p.deployment else math.inf)
+    hardest = max(plans, key=lambda p: p.deployment.replicas if p.deployment else math.inf)
+    return machine, hardest, shares
 
 
 def _plan_one(
@@ -170,8 +232,8 @@ def _plan_one(
     from headway.web.plan_sheet import plan_sheet
 
     traffic = Traffic(load)
-    machine, made = _make_plan(model, choice, planning, load, traffic)
-    sheet = plan_sheet(model, machine, made, choice.price)
+    machine, made, shares = _make_plan(model, choice, planning, load, traffic)
+    sheet = plan_sheet(model, machine, made, choice.price, shares)
     if planning.fleet_file:
         sheet.notes.append(_write_fleet(planning.fleet_file, model, machine, made))
     if planning.verify and made.rate.middle and not machine.obstacles:
@@ -223,12 +285,12 @@ def _compare(
     for choice in choices:
         name = choice.profile or "this machine"
         try:
-            machine, made = _make_plan(model, choice, planning, load, traffic)
+            machine, made, shares = _make_plan(model, choice, planning, load, traffic)
         except HeadwayError as error:
             data = {"error": str(error), "servable": False}
             compared.append(Compared(name, choice.options.quantization, data))
         else:
-            data = plan_sheet(model, machine, made, choice.price).data
+            data = plan_sheet(model, machine, made, choice.price, shares).data
             compared.append(Compared(name, made.options.quantization, data))
     if all("error" in each.data for each in compared):
         raise OptionError(compared[0].data["error"])

@@ -14,7 +14,7 @@ from headway.cli.output import check_writable
 from headway.config.options import Options
 from headway.core.errors import OptionError
 from headway.core.files import numbered_lines, read_text
-from headway.loader.load import load_model, progress_bar
+from headway.loader.load import load_any_model, progress_bar
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def run(
         raise OptionError(f"{source} holds no requests")
     check_writable(target, source)
 
-    loaded = load_model(model, replace(options, max_queue=2**30))
+    loaded = load_any_model(model, replace(options, max_queue=2**30))
     errors: list[str] = []
     try:
         with target.open("w", encoding="utf-8", buffering=1) as out, progress_bar() as bar:

@@ -8,16 +8,31 @@ from typing import Annotated
 import typer
 
 from headway.cli.flags import flags_for
+from headway.cli.models import ConfigFile, wanted_models
 from headway.cli.output import Output, check_writable
+from headway.config.options import Options
 from headway.core.errors import OptionError
-from headway.core.options import check_options, option
+from headway.core.options import check_options, flag_of, option
 from headway.core.sizes import parse_size
+from headway.loader.together import Wanted
+from headway.models.families import is_encoder
 from headway.models.state import KvDtype
 from headway.sizing.bounds import Resident, Sizing
 from headway.sizing.describe import Holding, read_spec
-from headway.sizing.hardware import CUSTOM, PRESETS, THIS_MACHINE, DeviceOptions, find_hardware
+from headway.sizing.hardware import (
+    CUSTOM,
+    PRESETS,
+    THIS_MACHINE,
+    DeviceOptions,
+    Hardware,
+    find_hardware,
+)
+from headway.sizing.together import claim_of, size_together
+from headway.web.sheet import Sheet
 from headway.web.size_sheet import size_sheet
+from headway.web.together_sheet import together_sheet
 from headway.weights.precision import Quantization
+from headway.weights.source import find_config
 
 
 @dataclass(frozen=True)
@@ -73,14 +88,39 @@ def _neighbour(text: str, holding: Holding) -> Resident:
     return Resident(read_spec(name, holding), int(numbers[0]), int(numbers[1]))
 
 
+def _size_together(
+    wanted: list[Wanted],
+    flags: Options,
+    options: SizeOptions,
+    hardware: Hardware,
+    beside: list[str] | None,
+) -> Sheet:
+    for_one = ("users", "replicas", "devices", "weights", "kv_per_token", "state_size")
+    given = [flag_of(n) for n in for_one if getattr(options, n) != getattr(SizeOptions, n)]
+    if given or beside:
+        raise OptionError(f"{[*given, '--beside'][0]} is for one model that generates text")
+    if hardware.platform != "cpu":
+        raise OptionError("on a GPU, size one model and name the others with --beside")
+    if not hardware.memory:
+        raise OptionError(f"give --memory, above zero, for {hardware.name}")
+    claims = []
+    for each in wanted:
+        config = find_config(each.source, each.options(flags, is_encoder=False).revision)
+        claims.append(claim_of(each.name, each.source, each.options(flags, is_encoder(config))))
+    memory = round(hardware.memory * (1 - options.reserve))
+    return together_sheet(size_together(claims, memory), hardware.name)
+
+
 @flags_for("output")
 @flags_for("device")
 @flags_for("options")
 def size(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="Any name that `serve` takes, or a config.json.")
-    ],
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="MODEL...", help="Any name that `serve` takes, or a config.json."),
+    ] = None,
     *,
+    config: ConfigFile = None,
     options: SizeOptions,
     device: DeviceOptions,
     output: Output,
@@ -90,11 +130,23 @@ def size(
     ] = None,
 ) -> None:
     """Bound how many users fit in memory, and how fast they can decode."""
-    check_writable(output.html, model)
+    flags = Options(
+        revision=options.revision,
+        quantization=options.quantization,
+        kv_cache_dtype=options.kv_cache_dtype,
+        block_size=options.block_size,
+        max_model_len=options.context,
+    )
+    wanted = wanted_models(models, config, flags)
+    check_writable(output.html, config, *(each.source for each in wanted))
     device, devices = _split(options, device)
     hardware = find_hardware(
         options.hardware or (CUSTOM if device.memory else THIS_MACHINE), device
     )
+    if config or len(wanted) > 1:
+        output.show(_size_together(wanted, flags, options, hardware, beside))
+        return
+    model = wanted[0].source
     holding = Holding(
         hardware=hardware, quantization=options.quantization, kv_dtype=options.kv_cache_dtype
     )
@@ -105,6 +157,9 @@ def size(
         state_size=_size(options.state_size),
     )
     spec = read_spec(model, given, options.revision)
+    if spec.task != "generate" and not spec.obstacles:
+        output.show(_size_together(wanted, flags, options, hardware, beside))
+        return
     context = options.context or spec.max_context
     if not context:
         raise OptionError("config.json gives no context length; set --context")

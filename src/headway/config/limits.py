@@ -2,11 +2,14 @@
 
 import logging
 from bisect import bisect_right
+from dataclasses import replace
 
 from headway.config.options import Options
 from headway.core.errors import OptionError
 from headway.core.sizes import format_size, parse_size
-from headway.models.footprint import Footprint, Kind
+from headway.models.footprint import Footprint, Kind, PageCosts
+from headway.models.pooling import Pooling
+from headway.models.program import Program
 from headway.models.state import pages_for
 from headway.scheduler.config import MAX_POOL_TOKENS, SchedulerConfig
 
@@ -23,10 +26,7 @@ def scheduler_config(
     Either way, `lent` bytes of that go to a model that makes guesses.
     """
     context, block_size = options.max_model_len or max_context, options.block_size
-    if context > max_context:
-        raise OptionError(
-            f"--max-model-len is {context}, but the model's context is {max_context} tokens"
-        )
+    _check_context(context, max_context)
     unit, costs = footprint.unit(block_size), footprint.costs(block_size)
     needed = costs.of(context, block_size)
     if options.kv_cache_size is None:
@@ -51,10 +51,27 @@ def scheduler_config(
             raise OptionError(f"{shortage}; raise --kv-cache-size or lower --max-model-len")
         context = fitting
         logger.warning("The context is reduced to %d tokens: %s.", context, shortage)
+    return _with_options(options, pages, costs, context)
+
+
+def encoder_config(options: Options, program: Program, pooling: Pooling) -> SchedulerConfig:
+    """An encoder has no cache. Its files may declare a shorter context than it has positions."""
+    most = program.max_context
+    _check_context(options.max_model_len or most, most)
+    context = options.max_model_len or min(most, pooling.max_length or most)
+    return _with_options(replace(options, enable_prefix_caching=False), 1, PageCosts(()), context)
+
+
+def _check_context(context: int, most: int) -> None:
+    if context > most:
+        raise OptionError(f"--max-model-len is {context}, but the model's context is {most} tokens")
+
+
+def _with_options(options: Options, pages: int, costs: PageCosts, context: int) -> SchedulerConfig:
     return SchedulerConfig(
         pages=pages,
         costs=costs,
-        block_size=block_size,
+        block_size=options.block_size,
         max_model_len=context,
         max_num_seqs=options.max_num_seqs,
         max_num_batched_tokens=options.max_num_batched_tokens,

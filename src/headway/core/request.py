@@ -1,5 +1,6 @@
 """What was asked for. Nothing here changes, so threads and processes can share it."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 from headway.core.sampling import SamplingParams
 
 Tokens = NDArray[np.int32]
+Vectors = NDArray[np.float32]
+"""An encoder's row for each input."""
 
 
 def pack_tokens(tokens: Sequence[int] | Tokens) -> Tokens:
@@ -29,6 +32,26 @@ class Tenant(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Inputs:
+    """The texts that lie end to end in a prompt, which an encoder reads one by one."""
+
+    ends: tuple[int, ...]
+    segments: Tokens
+    """For each token, 1 if it belongs to the second text of a pair, and otherwise 0."""
+    unpooled: int = 0
+    """How many tokens at the start of each are left out of its embedding."""
+
+    def index(self, position: int) -> int:
+        return bisect_right(self.ends, position)
+
+    def start(self, index: int) -> int:
+        return self.ends[index - 1] if index else 0
+
+    def is_between(self, position: int) -> bool:
+        return position == self.start(self.index(position))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Request:
     """Asks for one reply. The `n` choices of a prompt are `n` requests with the same array."""
 
@@ -45,3 +68,5 @@ class Request:
     timeout: float | None = None
     prediction: Tokens | None = None
     """What the client expects much of the reply to be."""
+    inputs: Inputs | None = None
+    """If set, it asks an encoder for a row for each of these, and has no reply."""

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
+from typing import Any
 
 from headway.core.errors import InvalidRequest
 
@@ -40,6 +41,7 @@ class SamplingParams:
 
     `max_tokens=None` lets a reply fill the context. `top_k` of 0 or -1 keeps every token.
     `logprobs` and `prompt_logprobs` count the alternatives listed beside each token.
+    `structured_outputs` has one of the keys `json`, `json_object`, `regex`, `choice` and `grammar`.
     """
 
     n: int = 1
@@ -61,6 +63,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    structured_outputs: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         # Copies, so that the caller's later edits cannot reach a running request.

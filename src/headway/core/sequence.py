@@ -8,7 +8,7 @@ from enum import StrEnum
 from typing import NamedTuple, Protocol
 
 from headway.core.errors import HeadwayError
-from headway.core.request import Request, Tenant
+from headway.core.request import Request, Tenant, Vectors
 from headway.core.sampling import SamplingParams
 from headway.core.step import NO_LOGPROBS
 
@@ -93,6 +93,10 @@ class Sequence:
     """Its place among the running sequences, by which an executor knows it."""
     cached_tokens: int = 0
     preemptions: int = 0
+    price: float = 1.0
+    """What a tenant is charged for each token. Models that share a device differ in it."""
+    vectors: Vectors | None = None
+    """An encoder's result."""
 
     arrived_at: float = 0.0
     started_at: float | None = None

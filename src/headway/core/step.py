@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from headway.core.request import Request
+from headway.core.request import Request, Vectors
 
 Clock = Callable[[], float]
 Ints = tuple[int, ...]
@@ -111,6 +111,18 @@ class AsyncExecutor(Executor, Protocol):
 
     def launch(self, step: StepInput) -> Callable[[], StepResult]:
         """Queues the step and returns at once. The returned function waits for its result."""
+
+
+@runtime_checkable
+class EncoderExecutor(Executor, Protocol):
+    """Its steps have no outputs. A chunk is whole inputs, or else a piece of one input.
+
+    A piece stands for that share of the work on its input. An input's pieces come in order, and
+    only one input is under way at a time.
+    """
+
+    def take_vectors(self, slot: int) -> Vectors:
+        """Those of the slot's request, once its last chunk has run."""
 
 
 class HiddenExecutor(Executor, Protocol):

@@ -14,7 +14,6 @@ from headway.engine.events import Observer, ScheduledStep, Step, Update
 from headway.engine.launches import Launches
 from headway.engine.results import take_draw, take_outputs, without_ended
 from headway.scheduler.admission import Admission
-from headway.scheduler.cost import Work
 from headway.scheduler.plan import StepPlan
 from headway.scheduler.scheduler import Scheduler
 from headway.speculation.speculator import Speculator
@@ -46,7 +45,12 @@ class Engine:
         self.failure: EngineError | None = None
         self.current_step: ScheduledStep | None = None
         self.admission = Admission(scheduler)
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
+        """Engines whose schedulers share accounts or a pool must share this too."""
+        self.waited = 0.0
+        """The seconds that other work has had the device since this engine's last step."""
+        self.before_run: Callable[[], None] = lambda: None
+        """Called between planning a step and running it, unless steps are launched."""
         self._cancels: deque[tuple[Sequence, Finish]] = deque()
         self._last_plan: StepPlan = []
         self._late_masks: set[Future[None]] = set()
@@ -66,7 +70,7 @@ class Engine:
             self._launches = Launches(executor, self.clock)
 
     def submit(self, request: list[Sequence]) -> None:
-        with self._lock:
+        with self.lock:
             if self.failure:
                 raise EngineError(str(self.failure))
             try:
@@ -86,6 +90,7 @@ class Engine:
         if self._launches:
             step = self._step_with_overlap(self._launches)
         elif step := self.begin_step():
+            self.before_run()
             self.end_step(step, self._executor.run(step.input))
         late = self._late_masks
         if late:
@@ -94,7 +99,7 @@ class Engine:
 
     def begin_step(self) -> ScheduledStep | None:
         drafting = self._guess_ahead()
-        with self._lock:
+        with self.lock:
             if self._failed_steps:
                 self._abandon(self._failed_steps)
             elif self.current_step:
@@ -108,13 +113,13 @@ class Engine:
         scheduler = self.scheduler
         now = self.clock() if ended_at is None else ended_at
         self.current_step = None
-        with self._lock:
+        with self.lock:
             if self.failure:
                 return
             plan, result = without_ended(step, result) if self._launches else (step.plan, result)
             scheduler.cost.observe(step.work, now - step.started_at)
             seconds = now - step.planned_at - step.queued + step.drafting
-            self.admission.forecast.observe_step(seconds, step.queued)
+            self.admission.forecast.observe_step(seconds + self.waited, step.queued)
             running = len(scheduler.running)
             record = Step(
                 plan=plan,
@@ -127,12 +132,28 @@ class Engine:
                 held_pages=scheduler.cache.pool.held,
                 guessed=sum(step.input.guesses),
                 drafting=step.drafting,
+                waited=self.waited,
             )
+            self.waited = 0.0
             for observer in self.observers:
                 observer.on_step(record)
             self.deliver(self._commit(plan, result, now))
             self._is_committed = False
             self._last_plan = step.plan if self.speculator else []
+
+    def end_unwanted(self) -> None:
+        """Applies cancels and deadlines, as planning a step would. Call it between steps."""
+        if not self.current_step:
+            with self.lock:
+                now = self.clock()
+                self._announce([*self._apply_cancels(now), *self.admission.expire(now)])
+
+    def refuse_waiting(self, error: HeadwayError) -> None:
+        with self.lock:
+            waiting, now = list(self.scheduler.waiting), self.clock()
+            for sequence in waiting:
+                self.scheduler.finish(sequence, Finish.ERROR, now, error)
+            self._announce(waiting)
 
     def release_pages(self) -> None:
         """Gives up the memory that another model has taken from a shared pool.
@@ -141,7 +162,7 @@ class Engine:
         """
         if self._launches and self._launches.oldest and self.scheduler.cache.page_ops:
             self._step_with_overlap(self._launches, may_launch=False)
-        with self._lock:
+        with self.lock:
             if not self.scheduler.cache.page_ops:
                 return
             step = self.scheduler.step_input([])
@@ -149,7 +170,7 @@ class Engine:
 
     def fail(self, failure: EngineError) -> None:
         """Ends every sequence with an error, and refuses all later ones."""
-        with self._lock:
+        with self.lock:
             self.failure = failure
             scheduler, now = self.scheduler, self.clock()
             live = [*scheduler.running, *scheduler.preempted, *scheduler.waiting]
@@ -167,7 +188,7 @@ class Engine:
         if not plan:
             return None
         step_input = scheduler.step_input(plan)
-        work = Work.of(step_input)
+        work = scheduler.work_of(plan, step_input)
         predicted = scheduler.cost.predict(work)
         return ScheduledStep(plan, step_input, work, now, self.clock(), predicted, drafting)
 
@@ -209,7 +230,7 @@ class Engine:
 
     def _schedule_after(self, step: ScheduledStep) -> ScheduledStep | None:
         """The device runs steps in order, so the next can use whatever this one computes."""
-        with self._lock:
+        with self.lock:
             self._is_committed = True
             for sequence, start, end in step.plan:
                 if not sequence.finish:

@@ -49,6 +49,8 @@ class Step(NamedTuple):
     """How many of its rows are guesses."""
     drafting: float = 0.0
     """The seconds that a model took to make them, before the step started."""
+    waited: float = 0.0
+    """The seconds that other models had the device, since this one's last step."""
 
 
 class Observer:

@@ -10,6 +10,7 @@ from headway.engine.engine import Engine
 from headway.engine.events import Observer, Step
 from headway.scheduler.capacity import Demand, estimate_capacity
 from headway.scheduler.cost import KNEE, CostModel, Work
+from headway.scheduler.encoder import EncoderScheduler
 
 # The window is as short as it can be and still hold enough requests.
 _SHORTEST_WINDOW, _LONGEST_WINDOW, _ENOUGH_REQUESTS = 60.0, 600.0, 50
@@ -38,6 +39,7 @@ class _Ended(NamedTuple):
     prompt: int = 0
     cached: int = 0
     reply: int = 0
+    """Its tokens, or an encoder's rows."""
 
 
 class _Steadied:
@@ -74,7 +76,8 @@ class HeadroomMeter(Observer):
         is_large = step.work.tokens > KNEE
         if self._steps % _STEPS_A_SAMPLE and not is_large:
             return
-        seconds, pause = step.ended_at - step.started_at, step.started_at - step.drafting - last_end
+        seconds = step.ended_at - step.started_at
+        pause = max(0.0, step.started_at - step.drafting - step.waited - last_end)
         was_idle = pause > seconds
         self._samples[is_large].append((step.work, seconds + (0 if was_idle else pause)))
         if step.running > 1 and self._steps % (4 * _STEPS_A_SAMPLE) == 0:
@@ -86,7 +89,8 @@ class HeadroomMeter(Observer):
                 self._shared_pages.append(max(0, sum(apart) - step.held_pages) / (len(apart) - 1))
 
     def on_finish(self, sequence: Sequence) -> None:
-        sizes = sequence.prompt_length, sequence.cached_tokens, sequence.reply_length
+        reply = sequence.reply_length if sequence.vectors is None else len(sequence.vectors)
+        sizes = sequence.prompt_length, sequence.cached_tokens, reply
         self._ended.append(_Ended(sequence.arrived_at, *sizes))
 
     def on_refusal(self, request: list[Sequence], error: Overloaded) -> None:
@@ -117,9 +121,18 @@ class HeadroomMeter(Observer):
         answered = [each for each in recent if each.reply]
         if not answered:
             return Headroom(len(recent) / seconds, seconds=seconds)
+        if isinstance(scheduler, EncoderScheduler):
+            busy = self._seconds_per_token() * fmean([each.prompt for each in answered])
+            return Headroom(len(recent) / seconds, 1 / busy, Limit.LATENCY, seconds)
         cost = _Steadied(scheduler.cost, self._samples)
         capacity = estimate_capacity(scheduler.config, cost, self._demand(answered))
         return Headroom(len(recent) / seconds, *capacity, seconds)
+
+    def _seconds_per_token(self) -> float:
+        steps = [*self._samples[False].copy(), *self._samples[True].copy()]
+        if not steps:
+            return self._scheduler.cost.predict(Work(KNEE)) / KNEE
+        return sum(seconds for _, seconds in steps) / sum(work.tokens for work, _ in steps)
 
     def _demand(self, answered: list[_Ended]) -> Demand:
         config = self._scheduler.config

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 
+from headway.core.cancellation import checkpoint
 from headway.core.request import Request, pack_tokens
 from headway.core.sampling import SamplingParams
 from headway.core.step import DRAW, NO_LOGPROBS, Executor, SlotAssignment, StepInput
@@ -67,6 +68,7 @@ def seed_cost_model(
     def timed(shape: tuple[int, int, int]) -> tuple[Work, float]:
         step = made_up_step(*shape, config.block_size, groups, SamplingParams(), program.vocab_size)
         prepare(step)
+        checkpoint()
         started = time.perf_counter()
         executor.run(step)
         return Work.of(step), time.perf_counter() - started

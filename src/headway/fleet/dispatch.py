@@ -20,15 +20,17 @@ from headway.core.errors import (
     QueueTimeout,
     RequestTimeout,
 )
+from headway.core.request import Vectors
 from headway.core.sequence import Finish, Sequence
 from headway.engine.events import Update
 from headway.fleet.link import Lapsed, Misdelivered, detached
 from headway.fleet.roster import Roster
 from headway.fleet.wire import EngineLost, Progress, RemoteUpdate, Submission
+from headway.frontend.encoder import EncoderFrontend
 from headway.frontend.frontend import Frontend
 from headway.frontend.replies import Replies
 from headway.routing.router import Prompt
-from headway.server.gateway import Generation
+from headway.server.gateway import Generation, Inbox, vectors_of
 from headway.server.keys import PRIORITY_RANGE
 from headway.text.grammars.guide import MatcherGuide
 
@@ -43,10 +45,13 @@ _RETRY_SECONDS = 0.25
 class _InFlight:
     """The front's copy of some sequences, which is all that another replica needs to go on."""
 
-    def __init__(self, sequences: list[Sequence], generation: Generation) -> None:
+    def __init__(self, sequences: list[Sequence], inbox: Inbox) -> None:
         first = sequences[0]
-        self.sequences, self.generation = sequences, generation
-        self.prompt = Prompt(first.request.prompt.tolist(), first.request.cache_salt)
+        self.sequences, self.inbox = sequences, inbox
+        # An encoder caches nothing, so only the length of its inputs bears on the route.
+        cached = [] if first.request.inputs else first.request.prompt.tolist()
+        self.prompt = Prompt(cached, first.request.cache_salt)
+        self.prompt.length = first.prompt_length
         self.grammar = cast(MatcherGuide, first.guide).grammar if first.guide else None
         self.deaths = 0
         self._timeout, self._arrived = first.request.timeout, time.monotonic()
@@ -74,25 +79,25 @@ class _InFlight:
     def take(self, sequence: Sequence, update: RemoteUpdate) -> None:
         if not sequence.reply_length:
             sequence.cached_tokens = update.cached_tokens
-        sequence.guesses = update.guesses
+        sequence.guesses, sequence.vectors = update.guesses, update.vectors
         sequence.next_output += len(update.scored)
         if update.drawn:
             sequence.append(update.drawn.token)
         if update.over:
             sequence.finish = update.finish or Finish.STOP
-        self.generation.put(Update(sequence, update.scored, update.drawn, update.finish))
+        self.inbox.put(Update(sequence, update.scored, update.drawn, update.finish))
 
     def fail(self, error: HeadwayError) -> None:
         for sequence in self.sequences:
             if not sequence.finish:
                 sequence.error = error
-                self.generation.put(Update(sequence, [], None, Finish.ERROR))
+                self.inbox.put(Update(sequence, [], None, Finish.ERROR))
 
 
 class Dispatcher:
     def __init__(
         self,
-        model: Frontend,
+        model: Frontend | EncoderFrontend,
         roster: Roster,
         restart_wait: float,
         count_move: Callable[[str], None],
@@ -107,18 +112,29 @@ class Dispatcher:
     @contextmanager
     def generate(self, sequences: list[Sequence]) -> Iterator[Generation]:
         """Leaving the block cancels whatever has not finished."""
+        assert isinstance(self.model, Frontend)
+        # A replica finds stop strings itself, so it needs no word of them.
+        generation = Generation(Replies(sequences, self.model.tokenizer, lambda *_: None))
+        with self._submitted(sequences, generation):
+            yield generation
+
+    async def encode(self, sequence: Sequence) -> Vectors:
+        inbox = Inbox()
+        with self._submitted([sequence], inbox):
+            return await vectors_of(inbox)
+
+    @contextmanager
+    def _submitted(self, sequences: list[Sequence], inbox: Inbox) -> Iterator[None]:
         key, _, _, most = sequences[0].tenant
         # Each engine holds a key to its limit too, but sees only its own requests.
         if most and self._live[key] and self._live[key] + len(sequences) > most:
             refusal = KeyLimitReached(most, 1)
             self._count_refusal(sequences[0], refusal)
             raise refusal
-        # A replica finds stop strings itself, so it needs no word of them.
-        generation = Generation(Replies(sequences, self.model.tokenizer, lambda *_: None))
-        carrying = detached(self._carry(_InFlight(sequences, generation)))
+        carrying = detached(self._carry(_InFlight(sequences, inbox)))
         self._live[key] += len(sequences)
         try:
-            yield generation
+            yield
         finally:
             self._live[key] -= len(sequences)
             carrying.cancel()

@@ -13,6 +13,8 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
     ValidationError,
     field_validator,
     model_validator,
@@ -97,6 +99,20 @@ class Entry(_Section):
     replicas: Replicas = Replicas()
     resources: Resources = Resources()
     options: Options = Options()
+    _given_options: list[str] = PrivateAttr(default=[])
+
+    @property
+    def own_options(self) -> dict[str, Any]:
+        """Those that the file sets."""
+        return {name: getattr(self.options, name) for name in self._given_options}
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _note_given_options(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        entry = validate(given)
+        options = _settings(given, list(cls.model_fields)).get("options", {})
+        entry._given_options = list(cls._serves_flags(options))
+        return entry
 
     @field_validator("replicas", mode="before")
     @classmethod
@@ -161,10 +177,12 @@ def _resolve_paths(entry: Entry, folder: Path) -> None:
         path = folder / os.path.expanduser(text)  # noqa: PTH111  Path's raises for an unknown user.
         return str(path) if os.path.exists(path) else text  # noqa: PTH110  And for a long name.
 
-    template, trace = entry.options.chat_template, entry.options.trace
+    options = entry.options
+    template, draft, trace = options.chat_template, options.draft_model, options.trace
     entry.model = resolved(entry.model)
     entry.options = replace(
         entry.options,
         chat_template=template and resolved(template),
+        draft_model=draft and resolved(draft),
         trace=trace and folder / os.path.expanduser(trace),  # noqa: PTH111
     )

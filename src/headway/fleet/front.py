@@ -17,10 +17,12 @@ from headway.fleet.dispatch import Dispatcher
 from headway.fleet.file import Fleet
 from headway.fleet.roster import Roster
 from headway.fleet.view import FleetView
+from headway.frontend.encoder import EncoderFrontend
 from headway.frontend.frontend import Frontend
 from headway.server.errors import cause_of
 from headway.server.keys import Keys
 from headway.server.metrics import RefusalCounter
+from headway.server.process_metrics import merged
 from headway.web.site import create_site
 
 Handles = Mapping[str, DeploymentHandle[Any]]
@@ -33,7 +35,7 @@ def create_front(fleet: Fleet, handles: Handles, keys: Keys, origins: Iterable[s
 
 class Front:
     def __init__(self, fleet: Fleet, handles: Handles) -> None:
-        self.models: dict[str, Frontend] = {}
+        self.models: dict[str, Frontend | EncoderFrontend] = {}
         self._restart_wait = fleet.restart_wait
         timeouts = [entry.options.request_timeout for entry in fleet.models]
         self.request_timeout = max(filter(None, timeouts)) if all(timeouts) else None
@@ -55,7 +57,7 @@ class Front:
         self._refusals = RefusalCounter(
             "headway:fleet_refusals", "Refusals that reached a client.", self._registry
         )
-        self.view = FleetView(self._rosters, self._refusals.totals)
+        self.view = FleetView(self._rosters, self.models, self._refusals.totals)
 
     @property
     def failure(self) -> HeadwayError | None:
@@ -67,7 +69,8 @@ class Front:
         for name, roster in self._rosters.items():
             # From a replica, since this machine need not have the model's files.
             model = self.models[name] = await roster.handle.frontend.remote()
-            model.guides.prepare()
+            if isinstance(model, Frontend):
+                model.guides.prepare()
             counts = partial(self._count_move, name), partial(self._count_refused, name)
             self._dispatchers[name] = Dispatcher(model, roster, self._restart_wait, *counts)
             await roster.refresh()
@@ -81,19 +84,18 @@ class Front:
     def generator(self, name: str) -> Dispatcher:
         return self._dispatchers[name]
 
+    def is_loaded(self, name: str) -> bool:
+        return bool(self._rosters[name].router.replicas)
+
     def count_refusal(self, cause: str) -> None:
         self._refusals.add("", cause)
 
     async def collect_metrics(self) -> list[Metric]:
-        merged: dict[str, Metric] = {}
         asked = (roster.ask_all("metrics") for roster in self._rosters.values())
-        for families in chain.from_iterable(await asyncio.gather(*asked)):
-            for family in families:
-                if merged.setdefault(family.name, family) is not family:
-                    merged[family.name].samples += family.samples
+        families = merged(chain.from_iterable(await asyncio.gather(*asked)))
         for name, roster in self._rosters.items():
             self._replicas.labels(name).set(len(roster.router.replicas))
-        return [*merged.values(), *self._registry.collect()]
+        return [*families, *self._registry.collect()]
 
     def _count_move(self, model: str, cause: str) -> None:
         self._moves.labels(model, cause).inc()

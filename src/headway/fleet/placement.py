@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from headway.config.limits import scheduler_config
+from headway.config.limits import encoder_config, scheduler_config
 from headway.config.options import Options
 from headway.core.errors import HeadwayError, OptionError
 from headway.core.sizes import format_size
 from headway.fleet.file import Entry, Fleet
 from headway.models.families import build_program
+from headway.models.pooling import pooling_of
 from headway.scheduler.config import SchedulerConfig
 from headway.sizing.describe import Holding, read_spec
 from headway.sizing.hardware import Hardware
@@ -64,13 +65,15 @@ class Demand:
             given,
             device="cuda" if self.on_gpu else "cpu",
             threads=given.threads or max(1, int(self.cores)),
-            kv_cache_size=str(self.pool),
+            kv_cache_size=str(self.pool) if self.pool else None,
             max_model_len=self.limits.max_model_len,
         )
 
     def at_once(self, tokens: int) -> int:
         """Requests of this length that one replica runs with no waiting or preemption."""
         limits = self.limits
+        if not self.pool:
+            return limits.slots
         if limits.kv_layout == "contiguous":
             tokens = limits.max_model_len
         return min(limits.slots, limits.pages // limits.costs.of(tokens, limits.block_size))
@@ -96,13 +99,18 @@ def _size(entry: Entry) -> Demand:
     options, card = entry.options, entry.resources.gpu_memory
     if options.device not in ("auto", "cpu" if card is None else "cuda"):
         raise OptionError("options.device: a replica has a GPU if it has resources.gpu_memory")
-    program = build_program(find_config(entry.model, options.revision))
+    config = find_config(entry.model, options.revision)
+    program = build_program(config)
+    if program.is_encoder and card is not None:
+        raise OptionError("resources.gpu_memory: an encoder runs only on a CPU")
     hardware = Hardware("a replica's device", platform="cpu" if card is None else "cuda")
     holding = Holding(
         hardware=hardware, quantization=options.quantization, kv_dtype=options.kv_cache_dtype
     )
     spec = read_spec(entry.model, holding, options.revision)
     weights = spec.weight_bytes
+    if program.is_encoder:
+        return Demand(entry, encoder_config(options, program, pooling_of(config)), weights, 0)
     if options.draft_model:
         if card is not None:
             raise OptionError("options.draft_model needs a replica on a CPU")

@@ -15,18 +15,21 @@ from ray import serve
 
 from headway.config.options import Options
 from headway.core.errors import HeadwayError
-from headway.core.sequence import Sequence, link_choices
+from headway.core.sequence import NO_GUESSES, Finish, Sequence, link_choices
 from headway.fleet.cluster import keep_replica_port_private
 from headway.fleet.outbox import Outboxes, Post
 from headway.fleet.wire import EngineLost, Message, RemoteUpdate, Status, Submission
+from headway.frontend.encoder import EncoderFrontend
 from headway.frontend.frontend import Frontend
-from headway.loader.load import load_model
+from headway.loader.load import load_any_model
+from headway.loader.model import Model
+from headway.loader.together import Models
 from headway.scheduler.cost import Work
 from headway.server.gateway import Gateway
 from headway.server.service import LocalService
 from headway.text.grammars.grammar import Grammar
 from headway.text.grammars.guide import MatcherGuide
-from headway.web.dashboard.snapshot import watch_local
+from headway.web.dashboard.snapshot import LocalWatch
 
 # Streams beside a chunk of a prompt, by whose cost unlike machines are compared.
 _TYPICAL_STEP = Work(48, 16, 4096)
@@ -45,9 +48,9 @@ class EngineReplica:
         self._id = serve.get_replica_context().replica_id.unique_id
         if trace := options.trace:
             options = replace(options, trace=trace.with_stem(f"{trace.stem}-{self._id}"))
-        self._model = await asyncio.to_thread(load_model, source, options)
-        self._service = LocalService(self._model, name)
-        self._watch = watch_local(self._service)
+        self._model = await asyncio.to_thread(load_any_model, source, options)
+        self._name, self._service = name, LocalService(Models.alone(name, self._model))
+        self._watch = LocalWatch(self._service)
         self._gateway = Gateway(self._model)
         self._outboxes = Outboxes(self._model.engine.scheduler.config.itl_budget)
 
@@ -61,14 +64,14 @@ class EngineReplica:
         status = Status(self._id, scheduler.config.cache_tokens, speed)
         return None if self._model.engine.failure else status
 
-    async def frontend(self) -> Frontend:
+    async def frontend(self) -> Frontend | EncoderFrontend:
         return self._model.without_engine()
 
     async def metrics(self, *, replica: str) -> list[Metric]:
         if replica != self._id:
             return []
-        families = self._service.metrics.collect()
-        labels = {"model_name": self._service.name, "replica": self._id}
+        families = await self._service.collect_metrics()
+        labels = {"model_name": self._name, "replica": self._id}
         for family in families:
             family.samples = [s._replace(labels=s.labels | labels) for s in family.samples]
         return families
@@ -114,6 +117,10 @@ class EngineReplica:
         return True
 
     async def _run(self, sequences: list[Sequence], post: Post) -> None:
+        if sequences[0].request.inputs:
+            vectors = await self._gateway.encode(sequences[0])
+            post(RemoteUpdate(0, [], None, Finish.STOP, True, 0, NO_GUESSES, vectors), True)
+            return
         with self._gateway.generate(sequences) as generation:
             replies, begun = generation.replies, False
             while replies.open:
@@ -131,6 +138,7 @@ class EngineReplica:
                     begun = begun or drawn is not None
 
     def _give_guides(self, sequences: list[Sequence], grammar: Grammar) -> MatcherGuide:
+        assert isinstance(self._model, Model)
         start = self._model.guides.compile(grammar)
         for sequence in sequences:
             guide = sequence.guide = copy(start)

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from headway.fleet.roster import Roster
+from headway.server.bodies import Catalogue
 from headway.web.dashboard.refusals import RecentRefusals
-from headway.web.dashboard.snapshot import no_snapshot, refusal_shares
+from headway.web.dashboard.snapshot import chat_model, no_snapshot, refusal_shares
 from headway.web.dashboard.timeline import with_refusals
 
 Json = dict[str, Any]
@@ -17,8 +18,10 @@ _PATIENCE_SECONDS = 2.0
 
 
 class FleetView:
-    def __init__(self, rosters: Mapping[str, Roster], refusals: Mapping[str, int]) -> None:
-        self._rosters = rosters
+    def __init__(
+        self, rosters: Mapping[str, Roster], models: Catalogue, refusals: Mapping[str, int]
+    ) -> None:
+        self._rosters, self._models = rosters, models
         self._refusals = refusals
         self.refused = RecentRefusals()
         """Requests that the front refused itself."""
@@ -52,6 +55,7 @@ class FleetView:
             whole = no_snapshot(next(iter(up)), "The fleet cannot serve.")
         return whole | {
             "fleet": rows,
+            "chat_model": chat_model(self._models, whole["model"]),
             "warning": " ".join(filter(None, [whole["warning"], *warnings])),
             "timeline": with_refusals(whole["timeline"], self.refused, time.monotonic()),
             # A replica's own count has refusals that another replica then served.

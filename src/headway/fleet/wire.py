@@ -7,7 +7,7 @@ drains it. Its tokens travel apart from that, on a feed that carries a whole ste
 from typing import NamedTuple
 
 from headway.core.errors import HeadwayError
-from headway.core.request import Request
+from headway.core.request import Request, Vectors
 from headway.core.sequence import Finish, GuessCounts, Sequence
 from headway.core.step import Output
 from headway.text.grammars.grammar import Grammar
@@ -48,6 +48,7 @@ class RemoteUpdate(NamedTuple):
     """Also true after a stop string, which the engine knows nothing of."""
     cached_tokens: int
     guesses: GuessCounts
+    vectors: Vectors | None = None
 
 
 Message = list[tuple[int, RemoteUpdate | HeadwayError]]

@@ -4,17 +4,21 @@ import secrets
 from collections.abc import Iterable
 from collections.abc import Sequence as Many
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 from headway.core.errors import ContextOverflow, InvalidRequest
 from headway.core.request import Request, Tenant, Tokens, pack_tokens
 from headway.core.sampling import SamplingParams, random_key
 from headway.core.sequence import Sequence, link_choices
 from headway.frontend.defaults import Defaults
+from headway.frontend.facts import Facts
+from headway.models.pooling import Task
 from headway.text.chat.template import ChatTemplate
 from headway.text.chat.turn import Conversation, Turn
 from headway.text.grammars.grammar import Grammar
 from headway.text.grammars.guide import Guides, MatcherGuide
+from headway.text.infill import Infill
 from headway.text.tokenizer import Tokenizer
 from headway.text.tools.dialect import Dialect
 
@@ -32,9 +36,21 @@ class Scheduling:
     timeout: float | None = None
 
 
+def check_token_ids(ids: Iterable[object], vocab_size: int, param: str) -> None:
+    for token in ids:
+        if type(token) is not int or not 0 <= token < vocab_size:
+            raise InvalidRequest(
+                f"{param} holds {token!r:.40}, which is not a token id: the vocabulary runs "
+                f"from 0 to {vocab_size - 1}.",
+                param,
+            )
+
+
 @dataclass(frozen=True)
 class Frontend:
     """All of a model but its engine. It can be sent to another process."""
+
+    task: ClassVar[Task] = "generate"
 
     tokenizer: Tokenizer
     template: ChatTemplate
@@ -43,6 +59,8 @@ class Frontend:
     defaults: Defaults
     vocab_size: int
     max_model_len: int
+    infill: Infill | None
+    facts: Facts
 
     def turn(self, conversation: Conversation) -> Turn:
         return Turn.of(conversation, self.template, self.dialect)
@@ -67,6 +85,18 @@ class Frontend:
             raise ContextOverflow(limit, f"{count} tokens", count)
         return tokens
 
+    def encode_infill(self, prefix: str, suffix: str) -> list[int]:
+        if not self.infill:
+            message = "suffix needs a model whose vocabulary has tokens for filling in the middle."
+            raise InvalidRequest(message, "suffix", "unsupported_parameter")
+        return self.encode_prompt(self.infill.prompt(prefix, suffix))
+
+    def infill_params(self, params: SamplingParams) -> SamplingParams:
+        if not self.infill or params.ignore_eos:
+            return params
+        ends = [token for token in self.infill.end_ids if token < self.vocab_size]
+        return replace(params, stop_token_ids=(*params.stop_token_ids, *ends))
+
     def encode_prediction(self, text: str) -> Tokens:
         """No reply is longer than the context, so the rest of a prediction is of no use."""
         tokens: list[int] = []
@@ -79,14 +109,7 @@ class Frontend:
         )
 
     def check_token_ids(self, ids: Iterable[object], param: str) -> None:
-        size = self.vocab_size
-        for token in ids:
-            if type(token) is not int or not 0 <= token < size:
-                raise InvalidRequest(
-                    f"{param} holds {token!r:.40}, which is not a token id: the vocabulary runs "
-                    f"from 0 to {size - 1}.",
-                    param,
-                )
+        check_token_ids(ids, self.vocab_size, param)
 
     def check_prompt(self, prompt: list[int], params: SamplingParams) -> None:
         if not prompt:

@@ -4,8 +4,10 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import NamedTuple
 
-from headway.backends.cpu import host
+from headway.backends.cpu import _native, host
+from headway.backends.cpu.encoder import CpuEncoder
 from headway.backends.cpu.executor import CpuExecutor, check_block_size
 from headway.backends.cpu.lowering import lower
 from headway.backends.cpu.packing import Packing
@@ -24,12 +26,20 @@ logger = logging.getLogger(__name__)
 _SMALLEST_DEFAULT_POOL = 64 * 2**20
 
 
+class SharedCpu(NamedTuple):
+    """What the models of one process have in common. Their memory is counted for them."""
+
+    threads: _native.ThreadPool
+    shares_pool: bool = True
+
+
 class CpuBackend:
     """Packs the weights last, so that a wrong option is refused before the slow part."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, shared: SharedCpu | None = None) -> None:
         check_block_size(options.block_size)
         self._options, self._threads = options, options.threads or host.default_threads()
+        self._shared = shared
         self.machine, self.kernels = host.describe(self._threads), host.instruction_set()
         self._cache = WeightCache(
             default_folder(), parse_size(str(options.weight_cache_size)), self._threads
@@ -39,7 +49,8 @@ class CpuBackend:
 
     def prepare(self, program: Program, checkpoint: Checkpoint, on_loaded: OnLoaded) -> int:
         quantization = self._options.quantization
-        self._packing = Packing(program, checkpoint, quantization, self.kernels, self._threads)
+        threads = self._shared.threads if self._shared else self._threads
+        self._packing = Packing(program, checkpoint, quantization, self.kernels, threads)
         self._on_loaded = on_loaded
         self.formats, self.weight_bytes = self._packing.format_names, self._packing.weight_bytes
         if quantization == "none":
@@ -51,6 +62,8 @@ class CpuBackend:
     def start(
         self, limits: SchedulerConfig, pool_bytes: int, meanwhile: Callable[[], None]
     ) -> HiddenExecutor:
+        if self._shared:
+            return self._executor(self._packing, limits, self._on_loaded, self._shared.shares_pool)
         if self.weight_bytes + pool_bytes > self._available:
             logger.warning(
                 "The weights (%s) and a full KV cache (%s) exceed the %s of memory available. "
@@ -64,6 +77,9 @@ class CpuBackend:
         touching.result()
         return self._executor(self._packing, limits, self._on_loaded)
 
+    def start_encoder(self) -> CpuEncoder:
+        return CpuEncoder(lower(self._packing, self._on_loaded, self._cache))
+
     def beside(
         self, program: Program, checkpoint: Checkpoint, quantization: Quantization
     ) -> Companion:
@@ -72,9 +88,13 @@ class CpuBackend:
         return Companion(packing.weight_bytes, partial(self._executor, packing))
 
     def _executor(
-        self, packing: Packing, limits: SchedulerConfig, on_loaded: OnLoaded = lambda weights: None
+        self,
+        packing: Packing,
+        limits: SchedulerConfig,
+        on_loaded: OnLoaded = lambda weights: None,
+        shares_pool: bool = False,
     ) -> CpuExecutor:
         model = lower(packing, on_loaded, self._cache)
         return CpuExecutor(
-            model, limits.most_pages, limits.block_size, self._options.kv_cache_dtype
+            model, limits.most_pages, limits.block_size, self._options.kv_cache_dtype, shares_pool
         )

@@ -2,31 +2,24 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import Progress
 
-from headway.config.limits import scheduler_config
 from headway.config.options import Options, calibrated_options
-from headway.core.errors import OptionError
+from headway.core.errors import ModelError, OptionError
 from headway.core.sizes import format_size
-from headway.engine.engine import Engine
 from headway.engine.records import Trace
-from headway.engine.warmup import seed_cost_model
-from headway.frontend.defaults import read_defaults
-from headway.frontend.text import load_template, load_tokenizer
+from headway.loader.backend import Backend
 from headway.loader.check import check_at_first_start
 from headway.loader.choose import choose_backend
-from headway.loader.model import Model
-from headway.loader.speculation import Speculation
-from headway.models.families import build_program
+from headway.loader.cpu import CpuBackend
+from headway.loader.model import AnyModel, Model
+from headway.loader.opened import Meanwhile, Opened, open_model
 from headway.models.footprint import Footprint, Kind
+from headway.scheduler.accounts import Accounts
 from headway.scheduler.config import SchedulerConfig
-from headway.scheduler.scheduler import Scheduler
-from headway.text.grammars.guide import Guides
-from headway.text.tools.dialect import Dialect
 from headway.weights.source import find_model, open_checkpoint
 
 logger = logging.getLogger(__name__)
@@ -37,64 +30,62 @@ def progress_bar(shown: bool = True) -> Progress:
     return Progress(console=console, transient=True, disable=not (shown and console.is_terminal))
 
 
-def load_model(
-    name: str, options: Options, meanwhile: Callable[[Guides], None] = lambda guides: None
-) -> Model:
-    """Whatever can be checked is checked before the slow part, loading the weights.
+def load_model(name: str, options: Options, meanwhile: Meanwhile | None = None) -> Model:
+    """For callers that need text."""
+    model = load_any_model(name, options, meanwhile)
+    if not isinstance(model, Model):
+        raise ModelError(f"{name} is an encoder, and this needs a model that generates text")
+    return model
 
-    `meanwhile` is the caller's own preparation, which then overlaps that part.
-    """
+
+def load_any_model(name: str, options: Options, meanwhile: Meanwhile | None = None) -> AnyModel:
+    """Whatever can be checked is checked before the slow part, loading the weights."""
     backend = choose_backend(options)
-    checkpoint = open_checkpoint(find_model(name, options.revision))
-    program = build_program(checkpoint.config, options.max_model_len)
-    checkpoint.check(program.tensors)
-    tokenizer = load_tokenizer(checkpoint)
-    template = load_template(checkpoint, tokenizer, options.chat_template)
-    defaults = read_defaults(checkpoint, tokenizer, program.vocab_size)
-    guides = Guides(tokenizer, program.vocab_size, defaults.end_ids)
-    footprint = Footprint.declared(program.cache_groups, options.kv_cache_dtype)
-    speculation = Speculation(options, backend, checkpoint)
-    check_at_first_start(options, backend, program, checkpoint)
-    pool = 0
+    opened = open_model(name, options, open_checkpoint(find_model(name, options.revision)))
+    if opened.program.is_encoder:
+        backend = CpuBackend(options)
+    return load_alone(opened, backend, meanwhile)
+
+
+def load_alone(
+    opened: Opened,
+    backend: Backend,
+    meanwhile: Meanwhile | None = None,
+    accounts: Accounts | None = None,
+) -> AnyModel:
+    """With a pool of its own."""
+    program, options = opened.program, opened.options
+    check_at_first_start(options, backend, program, opened.checkpoint)
+    unit, pool = opened.footprint.unit(options.block_size), 0
     try:
         with progress_bar() as bar:
             task = bar.add_task("Loading weights", total=sum(m.size for m in program.matrices))
-            spare = backend.prepare(program, checkpoint, lambda n: bar.advance(task, n))
-            speculation.prepare()
-            lent = speculation.take_share(program, footprint, spare)
-            limits = scheduler_config(options, footprint, program.max_context, spare, lent)
-            pool = limits.pages * footprint.unit(limits.block_size)
-            trace = options.trace and Trace(
-                Path(options.trace), name, backend.machine, limits, calibrated_options(options)
-            )
-            executor = backend.start(limits, pool, lambda: meanwhile(guides))
+            prepared = opened.prepare(backend, lambda weights: bar.advance(task, weights))
+            limits = opened.limits(prepared)
+            pool = limits.pages * unit if program.cache_groups else 0
+            engine = opened.new_engine(limits, accounts=accounts)
+            engine.observers += traces(opened, backend, limits)
+            opened.load(prepared, engine.scheduler, meanwhile).give_to(engine)
     except MemoryError as error:
         raise OptionError(
             f"there is no room for {format_size(backend.weight_bytes)} of weights and a KV cache"
             f"{f' of {format_size(pool)}' if pool else ''}; see --quantization and --kv-cache-size"
         ) from error
-    engine = Engine(Scheduler(limits, seed_cost_model(executor, limits, program)), executor)
-    engine.speculator = speculation.start(engine.scheduler, executor, program)
-    engine.observers += [trace] if trace else []
+    model = opened.model(backend, engine, unit)
+    logger.info("%s on %s, with %s kernels", opened.name, backend.machine, backend.kernels)
+    logger.info("Weights: %s in %s", format_size(backend.weight_bytes), model.facts.precision)
+    if program.is_encoder:
+        logger.info("An input may have %d tokens", limits.max_model_len)
+    else:
+        _log_capacity(limits, opened.footprint)
+    return model
 
-    formats = " and ".join(sorted(backend.formats))
-    logger.info("%s on %s, with %s kernels", name, backend.machine, backend.kernels)
-    logger.info("Weights: %s in %s", format_size(backend.weight_bytes), formats)
-    _log_capacity(limits, footprint)
-    return Model(
-        tokenizer,
-        template,
-        Dialect(template),
-        guides,
-        defaults,
-        program.vocab_size,
-        limits.max_model_len,
-        program,
-        engine,
-        backend.weight_bytes,
-        options.kv_cache_dtype,
-        footprint,
-    )
+
+def traces(opened: Opened, backend: Backend, limits: SchedulerConfig) -> list[Trace]:
+    if not (path := opened.options.trace):
+        return []
+    recorded = calibrated_options(opened.options)
+    return [Trace(Path(path), opened.name, backend.machine, limits, recorded)]
 
 
 def _log_capacity(limits: SchedulerConfig, footprint: Footprint) -> None:

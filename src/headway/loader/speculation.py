@@ -35,22 +35,24 @@ _MOST_CONTEXTS = 4
 class Speculation:
     """Its methods are called once each, in this order, between those of the back end."""
 
-    def __init__(self, options: Options, backend: Backend, checkpoint: Checkpoint) -> None:
-        self._options, self._backend = options, backend
+    def __init__(self, options: Options, checkpoint: Checkpoint) -> None:
+        self._options, self.pool_bytes = options, 0
         self._source, self._quantization = checkpoint, options.quantization
         self._program: Program | None = None
         if options.draft_model:
             self._source = open_checkpoint(find_model(options.draft_model))
             self._program = build_program(self._source.config, options.max_model_len)
+            if self._program.is_encoder:
+                raise ModelError(f"the draft model {options.draft_model} does not generate text")
             self._source.check(self._program.tensors)
             _check_vocabulary(self._source, checkpoint)
             self._quantization = _draft_quantization(self._program, self._source)
         elif options.speculation:
             self._program = _head_of(checkpoint)
 
-    def prepare(self) -> None:
+    def prepare(self, backend: Backend) -> None:
         if self._program:
-            self._companion = self._backend.beside(self._program, self._source, self._quantization)
+            self._companion = backend.beside(self._program, self._source, self._quantization)
 
     def take_share(self, program: Program, footprint: Footprint, spare: int) -> int:
         """The bytes that the guessing model takes from the KV cache, in proportion to its needs."""
@@ -69,9 +71,9 @@ class Speculation:
         share = min(pool * wanted // (wanted + served), _MOST_CONTEXTS * wanted)
         if options.max_model_len:
             share = min(share, max(0, pool - served))  # The context that was asked for comes first.
-        self._pool_bytes = max(share, own.allocated(1, size))
+        self.pool_bytes = max(share, own.allocated(1, size))
         self._limits = SchedulerConfig(
-            pages=self._pool_bytes // own.unit(size),
+            pages=self.pool_bytes // own.unit(size),
             costs=own.costs(size),
             block_size=size,
             max_model_len=context,
@@ -94,7 +96,7 @@ class Speculation:
             logger.info(
                 "Guesses come from %s: %s of weights, and %s of the KV cache",
                 self._options.draft_model or "the checkpoint's prediction head",
-                *map(format_size, (self._companion.weight_bytes, self._pool_bytes)),
+                *map(format_size, (self._companion.weight_bytes, self.pool_bytes)),
             )
         return Speculator(scheduler, [*guessers, GrammarGuesser()])
 

@@ -25,6 +25,7 @@ _WORDS_AS_TEXT = (
     "the of and to in is for on that with as at by from it be or an was are this not have had but "
     "all one two new time year way day man world life hand part place work week case point home"
 )
+WORDS = _WORDS_AS_TEXT.split()
 _SCRAPE_SECONDS = 1.0
 _SILENCE_SECONDS = 600
 
@@ -151,7 +152,7 @@ class _Run:
 
     def _body(self, request: Request) -> dict[str, Any]:
         chat = self._endpoint.api == "chat"
-        alphabet: Any = _WORDS_AS_TEXT.split() if chat else _TOKEN_IDS
+        alphabet: Any = WORDS if chat else _TOKEN_IDS
         prompt: list[Any] = []
         own = request.prompt - sum(length for _, length in request.shared)
         for name, length in (*request.shared, (request.name, own)):

@@ -88,13 +88,16 @@ def fit_profile(run: Run, model: str, options: Options) -> Profile:
     """Only the model's config is read."""
     limits, steps = run.header.part("config"), list(run.steps)
     spec = read_spec(model, Holding(kv_dtype=options.kv_cache_dtype, weights=0), options.revision)
-    unit = spec.footprint.unit(limits.whole("block_size", 1))
+    unit = max(1, spec.footprint.unit(limits.whole("block_size", 1)))
+    # An encoder's files may allow less than its config does.
+    context = spec.max_context if spec.task == "generate" else None
     fixed, each = _between_steps(steps)
     return Profile(
         model=model,
+        task=spec.task,
         machine=str(run.header.fields.get("machine")),
         **calibrated_options(options),
-        max_context=spec.max_context or limits.whole("max_model_len", 2),
+        max_context=context or limits.whole("max_model_len", 2),
         pool_bytes=limits.whole("pages", 1, 2**60 // unit) * unit,
         state_bytes=StateBytes.of(spec.footprint),
         between_steps=fixed,

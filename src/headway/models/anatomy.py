@@ -1,6 +1,6 @@
 """Counts a model's state and weights: exactly from its program, or else by an estimate."""
 
-import json
+import pickle
 from dataclasses import replace
 from functools import lru_cache
 from math import prod
@@ -8,6 +8,7 @@ from math import prod
 from headway.core.errors import ModelError
 from headway.models import ops
 from headway.models.config import Config
+from headway.models.encoder_ops import AddPosition, AddSegment, InputAttention
 from headway.models.estimate import estimate_footprint, estimate_parameters, reason_to_doubt
 from headway.models.families import FAMILIES, UNKNOWN_WRAPPER, build_program, text_config
 from headway.models.footprint import Footprint, GroupBytes, Kind
@@ -20,10 +21,10 @@ _SAME_LAYERS = {"kimi_k2": "deepseek_v3"}
 
 
 @lru_cache(maxsize=4)
-def _built(fields: str) -> Program | str:
+def _built(fields: bytes) -> Program | str:
     """The largest mixtures take most of a second, and the lab asks again at every change."""
     try:
-        return build_program(Config(json.loads(fields)))
+        return build_program(Config(pickle.loads(fields)))
     except ModelError as error:
         return str(error)
 
@@ -33,7 +34,7 @@ class Anatomy:
         self._config, model_type = config, config.text("model_type", "")
         like = _SAME_LAYERS.get(model_type)
         declared = text_config(config.updated({"model_type": like})) if like else config
-        built = _built(json.dumps(declared.with_nulls, default=repr))
+        built = _built(pickle.dumps(declared.with_nulls))
         self.program = built if isinstance(built, Program) else None
         self.refusal = built if isinstance(built, str) else None
         """Why no server would load it."""
@@ -70,10 +71,10 @@ class Anatomy:
         return Footprint(tuple(groups))
 
     def parameters(self) -> Parameters:
-        return _parameters_of(self.program) if self.program else estimate_parameters(self._config)
+        return parameters_of(self.program) if self.program else estimate_parameters(self._config)
 
 
-def _parameters_of(program: Program) -> Parameters:
+def parameters_of(program: Program) -> Parameters:
     weights: dict[ops.Tensor, Weight] = {}
 
     def add(matrix: ops.Matrix, use: Use, copies: int = 1) -> None:
@@ -81,7 +82,8 @@ def _parameters_of(program: Program) -> Parameters:
             module = part.name.removesuffix(".weight")
             weights.setdefault(part, Weight(module, copies * prod(part.shape), use))
 
-    add(program.head, Use.HEAD)
+    if not program.is_encoder:
+        add(program.head, Use.HEAD)
     pair_operations = {False: 0, True: 0}
     for op in program.ops:
         if isinstance(op, ops.Experts):
@@ -89,7 +91,10 @@ def _parameters_of(program: Program) -> Parameters:
                 add(matrices[0], Use.EXPERTS, len(matrices))
         else:
             for matrix in op.find(ops.Matrix):
-                add(matrix, Use.TABLE if isinstance(op, ops.Embed) else Use.DENSE)
+                is_table = isinstance(op, ops.Embed | AddPosition | AddSegment)
+                add(matrix, Use.TABLE if is_table else Use.DENSE)
+        if isinstance(op, InputAttention):
+            pair_operations[False] += 4 * op.queries.width
         if isinstance(op, ops.Attention | ops.LatentAttention | ops.SharedAttention):
             state = op.shared if isinstance(op, ops.SharedAttention) else op.state
             pair_operations[state.window > 0] += 4 * op.queries.width

@@ -8,7 +8,9 @@ from typing import Literal, TypeVar
 
 from headway.models.state import KvState, RecurrentState, State
 
-Activation = Literal["identity", "sigmoid", "silu", "gelu", "relu2", "clamped_swiglu"]
+Activation = Literal[
+    "identity", "sigmoid", "tanh", "silu", "gelu", "exact_gelu", "relu2", "clamped_swiglu"
+]
 """gelu is its approximation by tanh. clamped_swiglu is only for gates, and gives
 gate * sigmoid(1.702 * gate) * (value + 1), with the gate at most 7 and the value within ±7."""
 
@@ -84,6 +86,8 @@ class Role(StrEnum):
     GATE_UP = "gate_up"
     DOWN = "down"
     ROUTER = "router"
+    POSITIONS = "positions"
+    POOLER = "pooler"
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from headway.models import ops
+from headway.models.encoder_ops import Return
 from headway.models.ops import Matrix, Op, Sample, Tensor
 from headway.models.state import CacheGroup, group_states
 
@@ -27,6 +28,16 @@ class Program:
         """The share of a layer's experts that one token chooses; 0 without experts."""
         mixtures = (op for op in self.ops if isinstance(op, ops.Experts))
         return max((op.choices.width / len(op.downs) for op in mixtures), default=0.0)
+
+    @property
+    def is_encoder(self) -> bool:
+        """Whether it gives a row of numbers for each input, rather than tokens."""
+        return isinstance(self.ops[-1], Return)
+
+    @property
+    def result_width(self) -> int:
+        """Of an encoder's row."""
+        return self.ops[-1].find(ops.Buffer)[0].width
 
     @property
     def sample(self) -> Sample:

@@ -7,9 +7,14 @@ and a queue that are written in C, which an interrupt cannot leave half changed.
 
 import _thread
 import threading
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
+from typing import Generic, TypeVar
 
+from headway.core.cancellation import Cancelled
+from headway.core.request import Vectors
 from headway.core.sequence import Sequence
 from headway.engine.engine import Engine
 from headway.engine.events import Update
@@ -18,18 +23,19 @@ from headway.loader.load import progress_bar
 from headway.text.reply import Piece
 
 Pieces = list[list[Piece]]
+T = TypeVar("T")
 
 # An interrupt that is not a signal, as a notebook's may be, does not wake a waiting thread.
 _WAKE_SECONDS = 0.05
 
 
-class _Call:
-    def __init__(self, requests: list[list[Sequence]], replies: Replies, progress: bool) -> None:
-        self.requests, self.replies, self.shows_progress = requests, replies, progress
+class _Call(Generic[T]):
+    def __init__(self, work: "Callable[[_Call[T]], T]") -> None:
+        self.work = work
         self.abandoned = False
-        self.outcome: SimpleQueue[Pieces | BaseException] = SimpleQueue()
+        self.outcome: SimpleQueue[T | BaseException] = SimpleQueue()
 
-    def wait(self) -> Pieces | BaseException:
+    def wait(self) -> T | BaseException:
         while True:
             with suppress(Empty):
                 return self.outcome.get(timeout=_WAKE_SECONDS)
@@ -42,7 +48,12 @@ class BlockingEngine:
 
     def run(self, requests: list[list[Sequence]], replies: Replies, show_progress: bool) -> Pieces:
         """Gives each reply's pieces. However it ends, the engine is left with none of its work."""
-        call = _Call(requests, replies, show_progress)
+        return self._wait_for(_Call(partial(self._generate, requests, replies, show_progress)))
+
+    def encode(self, sequences: list[Sequence], show_progress: bool) -> list[Vectors]:
+        return self._wait_for(_Call(partial(self._encode, sequences, show_progress)))
+
+    def _wait_for(self, call: _Call[T]) -> T:
         try:
             # Thread.start waits on a lock that is written in Python.
             _thread.start_new_thread(self._serve, (call,))
@@ -55,24 +66,26 @@ class BlockingEngine:
             raise outcome
         return outcome
 
-    def _serve(self, call: _Call) -> None:
+    def _serve(self, call: _Call[T]) -> None:
         with self._turn:
             if call.abandoned:
                 return
             try:
-                call.outcome.put(self._generate(call))
+                call.outcome.put(call.work(call))
             except BaseException as error:
                 call.outcome.put(error)
 
-    def _generate(self, call: _Call) -> Pieces:
-        engine, replies = self._engine, call.replies
+    def _generate(
+        self, requests: list[list[Sequence]], replies: Replies, shown: bool, call: _Call[Pieces]
+    ) -> Pieces:
+        engine = self._engine
         pieces: Pieces = [[] for _ in replies.all]
         updates: list[Update] = []
         engine.deliver = updates.extend
         try:
-            for request in call.requests:
+            for request in requests:
                 engine.submit(request)
-            with progress_bar(call.shows_progress) as bar:
+            with progress_bar(shown) as bar:
                 task = bar.add_task("Generating", total=len(pieces))
                 while replies.open and not call.abandoned:
                     engine.step()
@@ -87,3 +100,23 @@ class BlockingEngine:
                 engine.step()
             engine.step()
         return pieces
+
+    def _encode(
+        self, sequences: list[Sequence], shown: bool, call: _Call[list[Vectors]]
+    ) -> list[Vectors]:
+        engine, results = self._engine, []
+        with progress_bar(shown) as bar:
+            task = bar.add_task("Encoding", total=sum(each.length for each in sequences))
+            for sequence in sequences:
+                engine.submit([sequence])
+                try:
+                    while not sequence.finish and not call.abandoned:
+                        engine.step()
+                finally:
+                    engine.cancel(sequence)
+                    engine.step()
+                if sequence.vectors is None or sequence.error:
+                    raise sequence.error or Cancelled()
+                results.append(sequence.vectors)
+                bar.advance(task, sequence.length)
+        return results

@@ -1,10 +1,14 @@
 """What `LLM` returns, shaped as vLLM's results are."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 from headway.core.step import Output
+from headway.text.parts import Call, Splitter
 from headway.text.reply import Piece, Reply
 from headway.text.tokenizer import Tokenizer
+
+Pooled = TypeVar("Pooled")
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,14 @@ class Logprob:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """As JSON."""
+
+
+@dataclass(frozen=True)
 class CompletionOutput:
     index: int
     text: str
@@ -24,6 +36,8 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: str
     stop_reason: str | int | None
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    """Those in `text`, if the chat offered tools."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +48,36 @@ class RequestOutput:
     prompt_logprobs: list[dict[int, Logprob] | None] | None
     outputs: list[CompletionOutput]
     num_cached_tokens: int
+
+
+@dataclass(frozen=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass(frozen=True)
+class ScoringOutput:
+    score: float
+
+
+@dataclass(frozen=True)
+class PoolingRequestOutput(Generic[Pooled]):
+    request_id: str
+    outputs: Pooled
+    prompt_token_ids: list[int]
+    finished: bool = True
+
+
+def tool_calls(splitter: Splitter, text: str) -> list[ToolCall]:
+    calls: dict[Call, str] = {}
+    for _, arguments, call in splitter.feed(text, last=True):
+        if call:
+            calls[call] = calls.get(call, "") + arguments
+    return [ToolCall(call.id, call.name, arguments) for call, arguments in calls.items()]
 
 
 def _logprobs(output: Output, count: int, tokenizer: Tokenizer) -> dict[int, Logprob]:

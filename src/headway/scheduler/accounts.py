@@ -12,7 +12,7 @@ _IDLE_ACCOUNTS = 4096
 
 @dataclass(slots=True, eq=False)
 class Account:
-    """Token counts are divided by the share, so equal counts are fair."""
+    """Token counts are multiplied by their price and divided by the share."""
 
     share: float = 1.0
     served: float = 0.0
@@ -64,16 +64,17 @@ class Accounts:
         self._promises[sequence] = sequence.uncomputed
         for parent, account in self._links(sequence):
             parent.clock = max(parent.clock, account.served)
-            account.promised += sequence.uncomputed / account.share
+            account.promised += sequence.uncomputed * sequence.price / account.share
             account.waiting -= 1
 
     def charge(self, sequence: Sequence, tokens: int) -> None:
         key, user = self._started[sequence]
-        user.served += tokens
-        key.served += tokens / key.share
+        owed = tokens * sequence.price
+        user.served += owed
+        key.served += owed / key.share
         # The clocks must move, or a stream of new users would starve an old one.
-        key.clock += tokens / key.live_shares
-        self._root.clock += tokens / self._root.live_shares
+        key.clock += owed / key.live_shares
+        self._root.clock += owed / self._root.live_shares
         if sequence in self._promises:
             # The cache may have supplied part of what was promised.
             prompt_is_done = sequence.first_token_at is not None
@@ -97,7 +98,7 @@ class Accounts:
         if not self._promises[sequence]:
             del self._promises[sequence]
         for account in self._started[sequence]:
-            account.promised -= tokens / account.share
+            account.promised -= tokens * sequence.price / account.share
 
     def _links(self, sequence: Sequence) -> tuple[Path, Path]:
         key, user = self.path(sequence.tenant)

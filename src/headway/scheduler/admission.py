@@ -59,6 +59,8 @@ class Admission:
                 if sequence not in self._scheduler.running:
                     limit = self._scheduler.binding or Limit.SLOTS
                     cause = _CAUSES[limit]
+                if sequence.arrived_at > self._scheduler.open_until:
+                    limit, cause = Limit.MEMORY, "the model has yet to be loaded"
                 reason = (
                     f"{cause}, and the queue timeout of {self._config.queue_timeout:g} s passed"
                 )

@@ -1,5 +1,6 @@
 """Sizes each step to the inter-token latency budget."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Collection
 
@@ -26,26 +27,42 @@ def decode_work(sequences: Collection[Sequence]) -> Work:
     return Work(len(sequences), len(sequences), context)
 
 
+def much_shorter(prompts: list[Sequence]) -> list[Sequence]:
+    """Those with under half as much left to do as the first, shortest first."""
+
+    def left(sequence: Sequence) -> float:
+        return sequence.uncomputed * sequence.price
+
+    return sorted((each for each in prompts if 2 * left(each) < left(prompts[0])), key=left)
+
+
 class StepBudget:
     def __init__(self, config: SchedulerConfig, cost: CostModel) -> None:
         self._config = config
-        self._cost = cost
+        self.cost = cost
+        self.elsewhere = 0.0
+        """The seconds that other models' streams take between two of this one's steps."""
+        self.allowance = math.inf
+        """The seconds that the next step may take before those streams are due."""
 
     def itl_budget(self, streams: Work) -> float:
         if self._config.itl_budget is not None:
             return self._config.itl_budget
-        return max(DEFAULT_BUDGET, DEFAULT_DECODE_MULTIPLE * self._cost.predict(streams))
+        seconds = self.cost.predict(streams) + self.elsewhere
+        return max(DEFAULT_BUDGET, DEFAULT_DECODE_MULTIPLE * seconds)
 
     def step_seconds(self, streams: Work) -> float:
         budget = self.itl_budget(streams)
-        return AIM * budget if streams.tokens else UNWATCHED_MULTIPLE * max(budget, DEFAULT_BUDGET)
+        own = AIM * budget if streams.tokens else UNWATCHED_MULTIPLE * max(budget, DEFAULT_BUDGET)
+        return min(own, self.allowance)
 
     def sustains(self, streams: Work) -> bool:
         """Whether these streams can all decode within the budget, with prompts still advancing."""
         budget = self._config.itl_budget
         if budget is None or streams.tokens <= 1:
             return True
-        return self._cost.predict(streams.plus_chunk(0, MIN_PREFILL, 0)) <= AIM * budget
+        seconds = self.cost.predict(streams.plus_chunk(0, MIN_PREFILL, 0))
+        return seconds + self.elsewhere <= AIM * budget
 
     def tokens_that_fit(
         self, work: Work, seconds: float, start: int, most: int, first_output: int
@@ -54,7 +71,7 @@ class StepBudget:
 
         def cost_with(count: int) -> float:
             end = start + count
-            return self._cost.predict(work.plus_chunk(start, end, max(0, end - first_output)))
+            return self.cost.predict(work.plus_chunk(start, end, max(0, end - first_output)))
 
         first_output = max(start, first_output)
         most = min(most, self._config.max_num_batched_tokens - work.tokens)
@@ -88,10 +105,10 @@ class StepBudget:
             return count == sequence.uncomputed
 
         first, *rest = prompts
-        short = [sequence for sequence in rest if 2 * sequence.uncomputed < first.uncomputed]
+        short = much_shorter(prompts)
         if short and fit(first, seconds, room) < first.uncomputed:
-            half_seconds, kept = (seconds + self._cost.predict(streams)) / 2, (room + 1) // 2
-            for rank, sequence in enumerate(sorted(short, key=lambda s: s.uncomputed)):
+            half_seconds, kept = (seconds + self.cost.predict(streams)) / 2, (room + 1) // 2
+            for rank, sequence in enumerate(short):
                 least = 0 if rank else min(MIN_PREFILL, sequence.uncomputed, room - kept)
                 if not add(sequence, max(least, fit(sequence, half_seconds, room - kept))):
                     break

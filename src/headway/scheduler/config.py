@@ -41,7 +41,7 @@ class SchedulerConfig:
     def cache_tokens(self) -> int:
         """About how many tokens of prefixes the pool can keep."""
         units = self.costs.units(Kind.FULL, Kind.SLIDING)
-        return self.pages // max(1, units) * self.block_size
+        return self.pages // max(1, units) * self.block_size if self.costs.groups else 0
 
     @property
     def slots(self) -> int:

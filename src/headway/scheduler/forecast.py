@@ -40,7 +40,9 @@ class Forecast:
             if not is_streaming(other):
                 # A much longer prompt only takes half of each step from this one.
                 backlog += own if other.uncomputed > 2 * own else other.uncomputed
-        per_token = self._seconds_per_prompt_token(cached + own // 2, own + int(backlog))
+        # An encoder's prompt is many inputs, and may be far longer than its context.
+        position = min(cached + own // 2, scheduler.config.max_model_len)
+        per_token = self._seconds_per_prompt_token(position, own + int(backlog))
         wait = max(backlog * per_token, self.slot_wait(ahead + 1))
         return wait + own * per_token + self._step_seconds + self._queued_seconds
 

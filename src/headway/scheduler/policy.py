@@ -165,15 +165,21 @@ class Fair:
         """The newest of the tenant that fills most of the queue, if it would still hold most."""
         key, user = self._accounts.path(sequence.tenant)
 
-        def outweighs(rival: Account, own: Account) -> bool:
-            return (rival.waiting - places) / rival.share >= (own.waiting + places) / own.share
+        # An account's own count of its waiting takes in other models' queues.
+        def queued(account: Account) -> int:
+            return sum(map(len, self._queued.get(account, {}).values()))
 
-        rival_key = max(self._queued, key=lambda k: k.waiting / k.share, default=key)
-        users = self._queued.get(rival_key if outweighs(rival_key, key) else key)
+        def outweighs(rival: int, own: int, ratio_of_shares: float = 1.0) -> bool:
+            return rival - places >= (own + places) * ratio_of_shares
+
+        rival_key = max(self._queued, key=lambda each: queued(each) / each.share, default=key)
+        key_gives_way = outweighs(queued(rival_key), queued(key), rival_key.share / key.share)
+        users = self._queued.get(rival_key if key_gives_way else key)
         if not users:
             return []
-        rival = max(users, key=lambda account: account.waiting)
-        if rival.waiting < places or not (outweighs(rival_key, key) or outweighs(rival, user)):
+        rival = max(users, key=lambda account: len(users[account]))
+        held = len(users[rival])
+        if held < places or not (key_gives_way or outweighs(held, len(users.get(user, ())))):
             return []
         newest = reversed(users[rival].sequences)
         return [next(newest) for _ in range(places)]
@@ -185,7 +191,8 @@ class Fair:
             tags: dict[Sequence, float] = {}
             for sequence in prompts:
                 account = self._accounts.path(sequence.tenant)[depth]
-                tag = reached.get(account, account.served) + sequence.uncomputed / account.share
+                owed = sequence.uncomputed * sequence.price / account.share
+                tag = reached.get(account, account.served) + owed
                 tags[sequence] = reached[account] = tag
             prompts = sorted(prompts, key=tags.__getitem__)
         best = min(sequence.request.priority for sequence in prompts)

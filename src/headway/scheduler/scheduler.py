@@ -1,6 +1,7 @@
 """Decides what each step computes. It has no tensors, no I/O and no clock of its own."""
 
 import heapq
+import math
 
 from headway.cache.manager import CacheManager
 from headway.cache.pool import PagePool
@@ -10,7 +11,7 @@ from headway.core.step import PageRelease, StepInput
 from headway.scheduler.accounts import Accounts
 from headway.scheduler.budget import StepBudget, decode_work
 from headway.scheduler.config import SchedulerConfig
-from headway.scheduler.cost import CostModel
+from headway.scheduler.cost import CostModel, Work
 from headway.scheduler.plan import StepPlan, step_input
 from headway.scheduler.policy import Fair, FirstCome, SchedulingPolicy
 
@@ -22,13 +23,22 @@ def is_streaming(sequence: Sequence) -> bool:
 class Scheduler:
     """A sequence is waiting, running (it holds a slot) or preempted, until it is finished."""
 
+    budget_kind = StepBudget
+
     def __init__(
-        self, config: SchedulerConfig, cost: CostModel, pool: PagePool | None = None
+        self,
+        config: SchedulerConfig,
+        cost: CostModel,
+        pool: PagePool | None = None,
+        accounts: Accounts | None = None,
     ) -> None:
-        """`pool` is one that other models' schedulers draw on too."""
+        """`pool` and `accounts` are those that other models' schedulers use too."""
         self.config = config
-        self.cost = cost
-        self.budget = StepBudget(config, cost)
+        self.budget = self.budget_kind(config, cost)
+        self.price = 1.0
+        """Of one of this model's tokens, beside those other models'."""
+        self.open_until = math.inf
+        """What arrives later must wait, because the model is leaving memory or is not in it."""
         reserve = config.max_model_len if config.kv_layout == "contiguous" else 0
         self.cache = CacheManager(
             pool or PagePool(config.pages),
@@ -37,7 +47,7 @@ class Scheduler:
             config.prefix_caching,
             reserve,
         )
-        self.accounts = Accounts()
+        self.accounts = accounts or Accounts()
         self.policy: SchedulingPolicy = (
             Fair(self.accounts) if config.policy == "fair" else FirstCome()
         )
@@ -55,6 +65,21 @@ class Scheduler:
         self._started: dict[Sequence, None] = {}
 
     @property
+    def cost(self) -> CostModel:
+        return self.budget.cost
+
+    @cost.setter
+    def cost(self, cost: CostModel) -> None:
+        self.budget.cost = cost
+
+    @property
+    def next_to_start(self) -> Sequence | None:
+        if self.preempted:
+            return self.preempted[-1]
+        first = self.policy.first() if self.waiting else None
+        return first if first and first.arrived_at <= self.open_until else None
+
+    @property
     def live(self) -> int:
         return len(self.waiting) + len(self.running) + len(self.preempted)
 
@@ -65,7 +90,7 @@ class Scheduler:
         return not is_about_to_start and all(map(is_streaming, self.running))
 
     def add(self, sequence: Sequence, now: float) -> None:
-        sequence.arrived_at = now
+        sequence.arrived_at, sequence.price = now, self.price
         self.accounts.arrive(sequence)
         self.policy.add(sequence, now)
         self.waiting[sequence] = None
@@ -93,6 +118,9 @@ class Scheduler:
         started = list(self._started)
         self._started.clear()
         return step_input(plan, started, self.cache)
+
+    def work_of(self, plan: StepPlan, step: StepInput) -> Work:
+        return Work.of(step)
 
     def commit(self, sequence: Sequence, end: int, rows: int) -> None:
         """A step spent `rows` on a sequence, whose positions up to `end` are now final."""
@@ -135,8 +163,7 @@ class Scheduler:
             return
         spare = self.cache.spare
         streams = decode_work(self.running)
-        while self.preempted or self.waiting:
-            sequence = self.preempted[-1] if self.preempted else self.policy.first()
+        while sequence := self.next_to_start:
             length = sequence.length
             spare -= self.cache.cost_to_start(sequence)
             streams = streams.plus_chunk(length - 1, length, 1)
@@ -149,6 +176,8 @@ class Scheduler:
             if self.binding:
                 return
             self._start(sequence, now)
+        if self.waiting:
+            self.binding = Limit.MEMORY
 
     def _start(self, sequence: Sequence, now: float) -> None:
         sequence.slot = heapq.heappop(self._free_slots) if self._free_slots else len(self.running)

@@ -25,14 +25,20 @@ from headway.server.errors import (
 )
 from headway.server.guard import KeyGuard, Refuse
 from headway.server.keys import Keys
+from headway.server.ollama_routes import ollama_routes
 from headway.server.openapi import describe_api
-from headway.server.preparer import PreparationTimeout, Preparer
+from headway.server.preparer import Asked, PreparationTimeout, Preparer
 from headway.server.protocols.chat import Chat
 from headway.server.protocols.chat_body import ConversationBody
 from headway.server.protocols.completions import Completion
+from headway.server.protocols.embeddings import Embeddings
 from headway.server.protocols.exchange import Exchange, Json
 from headway.server.protocols.messages import Messages
 from headway.server.protocols.messages_body import CountBody
+from headway.server.protocols.ollama import OllamaChat, OllamaGenerate
+from headway.server.protocols.ollama_body import ShowBody
+from headway.server.protocols.ollama_embed import Embed, OlderEmbed
+from headway.server.protocols.rerank import Rerank
 from headway.server.protocols.responses import Responses
 from headway.server.protocols.responses_body import SHARED_FIELDS
 from headway.server.response import Answer, AnswerResponse
@@ -42,19 +48,31 @@ from headway.server.upload import Upload
 
 logger = logging.getLogger(__name__)
 
-EXCHANGES: dict[str, type[Exchange[Any]]] = {
+EXCHANGES: dict[str, type[Asked]] = {
     "/v1/completions": Completion,
     "/v1/chat/completions": Chat,
     "/v1/responses": Responses,
     "/v1/messages": Messages,
+    "/v1/embeddings": Embeddings,
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), Rerank),
+    "/api/chat": OllamaChat,
+    "/api/generate": OllamaGenerate,
+    "/api/embed": Embed,
+    "/api/embeddings": OlderEmbed,
 }
 _BODIES: dict[str, tuple[type[Body], ...]] = {
     **{path: (kind.schema,) for path, kind in EXCHANGES.items()},
     "/v1/messages/count_tokens": (CountBody,),
     "/tokenize": (TokenizeBody, ConversationBody),
     "/detokenize": (DetokenizeBody,),
+    "/api/show": (ShowBody,),
 }
-_ABSENT = {"/v1/embeddings": "Embeddings", "/v1/images/": "Images", "/v1/audio/": "Audio files"}
+_ABSENT = {
+    ("/v1/images/",): "Images are not supported; Headway generates text.",
+    ("/v1/audio/",): "Audio files are not supported; Headway generates text.",
+    ("/api/pull", "/api/push", "/api/create", "/api/copy", "/api/delete"): "A client cannot change "
+    "this server's models; its operator names them to `headway serve`.",
+}
 
 
 def create_bare_app(
@@ -66,8 +84,8 @@ def create_bare_app(
         path = request.scope["path"]
         if isinstance(error, HTTPException):
             message = f"{error.detail}: {request.method} {path[:100]}"
-            if absent := [name for start, name in _ABSENT.items() if path.startswith(start)]:
-                message += f". {absent[0]} are not supported; Headway generates text."
+            if absent := [why for starts, why in _ABSENT.items() if path.startswith(starts)]:
+                message += f". {absent[0]}"
             code = "not_found" if error.status_code == 404 else "method_not_allowed"
             response = error_response(HttpError(error.status_code, code, message), path)
             response.headers.update(error.headers or {})
@@ -109,6 +127,7 @@ def create_app(service: Service, keys: Keys) -> FastAPI:
     for routes in (
         _generation_routes(service, preparer),
         token_routes(service.models, preparer),
+        ollama_routes(service, preparer),
         _status_routes(service, keys),
     ):
         app.include_router(routes)
@@ -123,12 +142,12 @@ def _fields_of(bodies: tuple[type[Body], ...]) -> set[str]:
 def _generation_routes(service: Service, preparer: Preparer) -> APIRouter:
     routes = APIRouter()
 
-    def add(path: str, kind: type[Exchange[Any]]) -> None:
+    def add(path: str, kind: type[Asked]) -> None:
         @routes.post(path)
         async def generate(request: Request) -> Response:
             upload = await Upload.receive(request)
 
-            def make() -> Exchange[Any]:
+            def make() -> Asked:
                 return kind(service.models, upload.parse(), request.scope["request_id"])
 
             async def write(answer: Answer) -> None:
@@ -136,7 +155,7 @@ def _generation_routes(service: Service, preparer: Preparer) -> APIRouter:
                     arrival = await preparer.open(upload, request.scope["caller"])
                     exchange = await preparer.prepare(make, arrival)
                 generator = service.generator(exchange.name)
-                if exchange.body.stream:
+                if isinstance(exchange, Exchange) and exchange.body.stream:
                     await exchange.write_events(generator, answer)
                 else:
                     await exchange.write_whole(generator, answer)
@@ -158,6 +177,7 @@ def _status_routes(service: Service, keys: Keys) -> APIRouter:
             "created": created,
             "owned_by": "headway",
             "max_model_len": service.models[name].max_model_len,
+            "task": service.models[name].task,
         }
 
     @routes.get("/v1/models")

@@ -9,20 +9,20 @@ from contextlib import closing
 from typing import Any
 
 from headway.core.errors import HeadwayError, InvalidRequest
-from headway.loader.model import Model
+from headway.loader.model import AnyModel
 from headway.server.app import EXCHANGES
 from headway.server.bodies import parse_json
 from headway.server.errors import describe
 from headway.server.gateway import Gateway
 from headway.server.keys import Caller
-from headway.server.preparer import Arrival, Preparer
-from headway.server.protocols.exchange import Exchange, Json
+from headway.server.preparer import Arrival, Asked, Preparer
+from headway.server.protocols.exchange import Json
 from headway.server.response import Answer
 from headway.server.spool import Spool
 
 
 async def answer_lines(
-    model: Model, name: str, lines: Iterable[tuple[int, str]], write: Callable[[Json], None]
+    model: AnyModel, name: str, lines: Iterable[tuple[int, str]], write: Callable[[Json], None]
 ) -> None:
     """Writes a row for each numbered line, in order. If interrupted, it writes those it has."""
     in_flight = asyncio.Semaphore(2 * model.engine.scheduler.config.slots)
@@ -48,7 +48,7 @@ async def answer_lines(
 
 
 async def _answer(
-    models: dict[str, Model], preparer: Preparer, gateway: Gateway, number: int, line: str
+    models: dict[str, AnyModel], preparer: Preparer, gateway: Gateway, number: int, line: str
 ) -> Json:
     row: Json = {
         "id": f"batch_req_{uuid.uuid4().hex}",
@@ -79,7 +79,7 @@ async def _answer(
     return row
 
 
-async def _whole(exchange: Exchange[Any], gateway: Gateway) -> Any:
+async def _whole(exchange: Asked, gateway: Gateway) -> Any:
     with Spool() as spool:
         answer = Answer(spool)
         await exchange.write_whole(gateway, answer)

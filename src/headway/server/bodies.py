@@ -1,6 +1,6 @@
 """Request bodies. Null means omitted, unknown fields are ignored, unsupported ones are refused."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -21,6 +21,9 @@ from pydantic_core import from_json
 
 from headway.core.errors import InvalidRequest
 from headway.core.sampling import MAX_LISTED_TOKENS, MAX_LOGPROBS, SamplingParams
+from headway.frontend.encoder import EncoderFrontend
+from headway.frontend.frontend import Frontend
+from headway.models.pooling import Task
 from headway.server.errors import HttpError
 from headway.text.chat.turn import Shape
 from headway.text.grammars.grammar import (
@@ -40,6 +43,11 @@ _PROMPTS = TypeAdapter(str | list[int] | list[str] | list[list[int]]).json_schem
 
 Name = Annotated[str, Field(max_length=256)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+
+Catalogue = Mapping[str, Frontend | EncoderFrontend]
+"""The models that a server has, by name."""
+
+_TASKS = {"generate": "generates text", "embed": "makes embeddings", "score": "reranks"}
 
 Unsupported = dict[str, tuple[object, ...]]
 """Fields that change the reply and are not supported, with the values that ask for nothing."""
@@ -63,7 +71,6 @@ UNSUPPORTED: Unsupported = {
     "prompt_embeds": (),
     "prompt_logprobs": (),
     "regex": ("",),
-    "suffix": ("",),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
     "web_search_options": (),
@@ -108,14 +115,35 @@ class Body(BaseModel):
 class ModelBody(Body):
     model: Name = ""
 
-    def chosen_among(self, names: Collection[str]) -> str:
-        if self.model in names or (not self.model and len(names) == 1):
-            return self.model or next(iter(names))
-        listed = ", ".join(map(repr, names))
+    def chosen_among(self, models: Catalogue, task: Task | None = None) -> str:
+        """The name may be left out if only one model does the task."""
+        able = [name for name, model in models.items() if task in (None, model.task)]
+        if self.model in able or (not self.model and len(able) == 1):
+            return self.model or able[0]
+        if self.model and self.model not in models:
+            listed = ", ".join(map(repr, models))
+            message = f"The model {self.model!r} does not exist. This server has {listed}."
+            raise HttpError(404, "model_not_found", message)
+        listed = ", ".join(map(repr, able))
+        if task and not able:
+            message = f"This server has no model that {_TASKS[task]}."
+            raise HttpError(404, "not_found", message)
         if not self.model:
             raise InvalidRequest(f"model is needed, since this server has {listed}.", "model")
-        message = f"The model {self.model!r} does not exist. This server has {listed}."
-        raise HttpError(404, "model_not_found", message)
+        own = _TASKS[models[self.model].task]
+        raise InvalidRequest(f"The model {self.model!r} only {own}. Use {listed}.", "model")
+
+    def decoder_among(self, models: Catalogue) -> tuple[str, Frontend]:
+        name = self.chosen_among(models, "generate")
+        model = models[name]
+        assert isinstance(model, Frontend)
+        return name, model
+
+
+class ScheduledBody(ModelBody):
+    user: Name = ""
+    priority: int = 0
+    timeout: Annotated[float, Field(gt=0)] | None = None
 
 
 class StreamOptions(Body):
@@ -190,15 +218,12 @@ class Prediction(Body):
         return "".join(part.text for part in self.content)
 
 
-class GenerationBody(ModelBody):
+class GenerationBody(ScheduledBody):
     unsupported = UNSUPPORTED
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    user: Name = ""
-    priority: int = 0
     cache_salt: Name = ""
-    timeout: Annotated[float, Field(gt=0)] | None = None
     best_of: int | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
@@ -249,7 +274,8 @@ class GenerationBody(ModelBody):
     def sampling(self, defaults: Mapping[str, Any], **logprobs: int | None) -> SamplingParams:
         if self.best_of not in (None, 1, self.n):
             raise InvalidRequest("best_of is not supported.", "best_of", "unsupported_parameter")
-        given = self.model_dump(include={f.name for f in fields(SamplingParams)}, exclude_none=True)
+        names = {each.name for each in fields(SamplingParams)} - {"structured_outputs"}
+        given = self.model_dump(include=names, exclude_none=True)
         if self.max_completion_tokens is not None:
             given["max_tokens"] = self.max_completion_tokens
         settings = {**defaults, **given, **logprobs}
@@ -262,6 +288,7 @@ class CompletionBody(GenerationBody):
     unsupported = UNSUPPORTED | {"tools": ([],), "tool_choice": ("none", "auto")}
 
     prompt: Annotated[Any, WithJsonSchema(_PROMPTS)]
+    suffix: str = ""
     echo: bool = False
     logprobs: TopCount | None = None
     add_special_tokens: bool = True

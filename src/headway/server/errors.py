@@ -1,4 +1,4 @@
-"""Errors as HTTP statuses, in OpenAI's shape or Anthropic's."""
+"""Errors as HTTP statuses, in OpenAI's shape, Anthropic's or Ollama's."""
 
 import json
 import math
@@ -95,6 +95,8 @@ def overflow_as_event(error: HeadwayError) -> Response:
 
 def error_response(error: HeadwayError, path: str = "") -> JSONResponse:
     status, body = (describe_for_anthropic if path.startswith("/v1/messages") else describe)(error)
+    if path.startswith("/api/"):
+        body = {"error": str(error)}
     response = JSONResponse(body, status)
     if isinstance(error, Overloaded):
         seconds = min(max(1, math.ceil(error.retry_after)), _LONGEST_RETRY_AFTER)

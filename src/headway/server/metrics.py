@@ -11,7 +11,6 @@ from prometheus_client import (
     Gauge,
     Histogram,
     Metric,
-    ProcessCollector,
 )
 
 from headway.core.errors import Limit, Overloaded
@@ -19,7 +18,7 @@ from headway.core.request import Tenant
 from headway.core.sequence import Finish, Sequence
 from headway.engine.events import Observer, Step
 from headway.engine.headroom import HeadroomMeter
-from headway.loader.model import Model
+from headway.loader.model import Running
 from headway.scheduler.guesses import MOST_GUESSES
 from headway.server.errors import KEY_LIMIT, cause_of
 
@@ -59,11 +58,10 @@ class RefusalCounter:
 
 
 class Metrics(Observer):
-    def __init__(self, model: Model, name: str, headroom: HeadroomMeter) -> None:
+    def __init__(self, model: Running, name: str, headroom: HeadroomMeter) -> None:
         self._name = name
         self._engine = model.engine
         self._registry = CollectorRegistry()
-        ProcessCollector(registry=self._registry)
         self._recent_steps: deque[tuple[float, float]] = deque()
         self._tenants: dict[Tenant, Counter] = {}
         self._preemptions_seen = 0
@@ -182,10 +180,10 @@ class Metrics(Observer):
         busy = sum(max(0.0, end - max(start, now - _BUSY_WINDOW)) for start, end in spans)
         return min(1.0, busy / _BUSY_WINDOW)
 
-    def _add_gauges(self, model: Model) -> None:
+    def _add_gauges(self, model: Running) -> None:
         scheduler = model.engine.scheduler
         pool, config = scheduler.cache.pool, scheduler.config
-        unit = model.footprint.unit(config.block_size)
+        unit = model.pool_unit
         readings: list[tuple[str, str, Callable[[], float]]] = [
             ("vllm:num_requests_running", "Requests in a slot.", lambda: len(scheduler.running)),
             (
@@ -220,7 +218,7 @@ class Metrics(Observer):
             "vllm:cache_config_info",
             "The cache's settings, as labels.",
             block_size=config.block_size,
-            num_gpu_blocks=config.most_pages[0],
+            num_gpu_blocks=next(iter(config.most_pages), 0),
             cache_dtype=model.kv_dtype,
             enable_prefix_caching=scheduler.cache.prefix_caching,
         ).set(1)

@@ -16,12 +16,15 @@ _MESSAGE = {
     "properties": {"message": {"type": "string"}},
     "required": ["message"],
 }
-_ERROR = {"type": "object", "properties": {"error": _MESSAGE}, "required": ["error"]}
+# Ollama's routes give the message alone.
+_CAUSE = {"anyOf": [_MESSAGE, {"type": "string"}]}
+_ERROR = {"type": "object", "properties": {"error": _CAUSE}, "required": ["error"]}
 _REFUSAL = {"description": "A refusal", "content": {"application/json": {"schema": _ERROR}}}
 _READINGS = {
     "/v1/models": _OBJECT,
     "/v1/models/{model}": _OBJECT,
     "/health": _OBJECT,
+    **dict.fromkeys(("/api/tags", "/api/ps", "/api/version"), _OBJECT),
     "/metrics": {"text/plain": {"schema": {"type": "string"}}},
 }
 
@@ -44,7 +47,8 @@ def describe_api(bodies: Mapping[str, tuple[type[Body], ...]], needs_key: bool) 
     for path, accepted in bodies.items():
         schemas = [references[body, "validation"] for body in accepted]
         schema = schemas[0] if len(schemas) == 1 else {"anyOf": schemas}
-        events: Json = {"text/event-stream": {}} if "stream" in accepted[0].model_fields else {}
+        stream = "application/x-ndjson" if path.startswith("/api/") else "text/event-stream"
+        events: Json = {stream: {}} if "stream" in accepted[0].model_fields else {}
         body = {"required": True, "content": {"application/json": {"schema": schema}}}
         paths[path] = {"post": {"requestBody": body, "responses": _responses(_OBJECT | events)}}
     schemes = {

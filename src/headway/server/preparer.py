@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from headway.core.errors import RequestTimeout
 from headway.server.keys import Caller
+from headway.server.protocols.encoding import Encoding
 from headway.server.protocols.exchange import Exchange
 from headway.server.upload import FieldFilter, Upload
 from headway.server.workers import Level, Workers
@@ -19,6 +20,7 @@ MAX_PREPARING_SECONDS = 30
 _SMALL_BYTES = 2**14
 
 T = TypeVar("T")
+Asked = Exchange[Any] | Encoding[Any]
 
 
 class PreparationTimeout(RequestTimeout):
@@ -77,9 +79,12 @@ class Preparer:
         """For work on text. The job may be run more than once."""
         return await _run_in_time(self._text, job, arrival, arrival.size)
 
-    async def prepare(self, make: Callable[[], Exchange[Any]], arrival: Arrival) -> Exchange[Any]:
-        """Gives an exchange that is ready for an engine."""
+    async def prepare(self, make: Callable[[], Asked], arrival: Arrival) -> Asked:
+        """Gives a request that is ready for an engine."""
         exchange = await self.run(lambda: make().prepare(), arrival)
+        if isinstance(exchange, Encoding):
+            exchange.make_sequence(arrival.caller, arrival.timeout, arrival.elapsed)
+            return exchange
         guide = None
         if grammar := exchange.grammar:
             guide = await _run_in_time(

@@ -8,11 +8,9 @@ from starlette.types import Receive, Scope, Send
 
 from headway.server.spool import Spool
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+EVENT_STREAM = b"text/event-stream; charset=utf-8"
+
+_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
 class Answer:
@@ -22,6 +20,7 @@ class Answer:
         self.spool = spool
         self.body = spool.buffer()
         self.is_stream = False
+        self.stream_type = EVENT_STREAM
         self.ready = asyncio.Event()
 
     def send_events(self) -> None:
@@ -61,7 +60,7 @@ async def _send(answer: Answer, writing: asyncio.Future[None], send: Send) -> No
     body = answer.body
     await answer.ready.wait()
     if answer.is_stream:
-        headers = _STREAM_HEADERS
+        headers = [(b"content-type", answer.stream_type), *_STREAM_HEADERS]
     else:
         writing.result()
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % body.size)]

@@ -1,14 +1,13 @@
 """The routes that turn text into tokens and back, and generate nothing."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any
 
 from fastapi import APIRouter, Request
 from starlette.responses import Response
 
-from headway.frontend.frontend import Frontend
-from headway.server.bodies import DetokenizeBody, TokenizeBody
+from headway.server.bodies import Catalogue, DetokenizeBody, TokenizeBody
 from headway.server.json_lists import to_json
 from headway.server.preparer import Preparer
 from headway.server.protocols.chat_body import ConversationBody
@@ -17,37 +16,45 @@ from headway.server.response import Answer, AnswerResponse
 from headway.server.spool import Buffer
 from headway.server.upload import Upload
 
-Models = Mapping[str, Frontend]
-Route = Callable[[Models, Any], Iterator[str]]
+Route = Callable[[Catalogue, Any], Iterator[str]]
 """Gives the answer to a body as JSON, in parts, since it may be long."""
 
 
-def _encode(model: Frontend, body: ConversationBody | TokenizeBody) -> Iterator[list[int]]:
-    if isinstance(body, TokenizeBody):
-        return model.tokenizer.encode_in_parts(body.prompt, body.add_special_tokens)
-    return model.tokenizer.encode_in_parts(model.turn(body.conversation()).prompt, False)
+def _encode_chat(models: Catalogue, body: ConversationBody) -> tuple[Iterator[list[int]], int]:
+    """Also the most tokens that the model takes."""
+    _, model = body.decoder_among(models)
+    prompt = model.turn(body.conversation()).prompt
+    return model.tokenizer.encode_in_parts(prompt, False), model.max_model_len
 
 
-def _tokenize(models: Models, given: Any) -> Iterator[str]:
-    is_chat = isinstance(given, dict) and given.get("messages") is not None
-    body = ConversationBody.read(given) if is_chat else TokenizeBody.read(given)
-    model, count = models[body.chosen_among(models)], 0
+def _encode_text(models: Catalogue, body: TokenizeBody) -> tuple[Iterator[list[int]], int]:
+    generates = not body.model and any(each.task == "generate" for each in models.values())
+    model = models[body.chosen_among(models, "generate" if generates else None)]
+    parts = model.tokenizer.encode_in_parts(body.prompt, body.add_special_tokens)
+    return parts, model.max_model_len
+
+
+def _tokenize(models: Catalogue, given: Any) -> Iterator[str]:
+    if isinstance(given, dict) and given.get("messages") is not None:
+        parts, most = _encode_chat(models, ConversationBody.read(given))
+    else:
+        parts, most = _encode_text(models, TokenizeBody.read(given))
+    count = 0
     yield '{"tokens":['
-    for tokens in filter(None, _encode(model, body)):
+    for tokens in filter(None, parts):
         yield ("," if count else "") + to_json(tokens)[1:-1]
         count += len(tokens)
-    yield f'],"count":{count},"max_model_len":{model.max_model_len}}}'
+    yield f'],"count":{count},"max_model_len":{most}}}'
 
 
-def _count_tokens(models: Models, given: Any) -> Iterator[str]:
-    body = CountBody.read(given).as_chat()
-    parts = _encode(models[body.chosen_among(models)], body)
+def _count_tokens(models: Catalogue, given: Any) -> Iterator[str]:
+    parts, _ = _encode_chat(models, CountBody.read(given).as_chat())
     yield to_json({"input_tokens": sum(map(len, parts))})
 
 
-def _detokenize(models: Models, given: Any) -> Iterator[str]:
+def _detokenize(models: Catalogue, given: Any) -> Iterator[str]:
     body = DetokenizeBody.read(given)
-    model = models[body.chosen_among(models)]
+    _, model = body.decoder_among(models)
     model.check_token_ids(body.tokens, "tokens")
     yield '{"prompt":"'
     for text in model.tokenizer.decode_in_parts(body.tokens):
@@ -55,7 +62,7 @@ def _detokenize(models: Models, given: Any) -> Iterator[str]:
     yield '"}'
 
 
-def token_routes(models: Models, preparer: Preparer) -> APIRouter:
+def token_routes(models: Catalogue, preparer: Preparer) -> APIRouter:
     routes = APIRouter()
 
     def add(path: str, route: Route) -> None:

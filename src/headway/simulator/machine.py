@@ -7,9 +7,11 @@ from pathlib import Path
 from headway.config.limits import scheduler_config
 from headway.config.options import CALIBRATED_OPTIONS, Options
 from headway.core.errors import OptionError
+from headway.core.files import read_json_object
 from headway.core.options import flag_of
 from headway.core.sizes import format_size, parse_size
 from headway.models.footprint import Footprint
+from headway.models.pooling import Task
 from headway.scheduler.config import SchedulerConfig
 from headway.scheduler.cost import TERMS, CostModel, LinearCost, Work
 from headway.simulator.profile import Profile, read_profile
@@ -58,6 +60,9 @@ class Machine:
     basis: str = "simulated"
     make_cost: Callable[[], CostModel]
     footprint: Footprint
+    task: Task = "generate"
+    weight_bytes: int = 0
+    """If they come out of the same memory as the pool."""
     max_context: int | None = None
     pool_bytes: int | None = None
     """None if memory, and the queue, are unlimited."""
@@ -96,6 +101,8 @@ class Machine:
         return replace(self, make_cost=lambda: _Slowed(self.make_cost(), factor))
 
     def limits(self, options: Options, workload: Workload) -> SchedulerConfig:
+        if self.task != "generate":
+            raise OptionError("an encoder cannot be simulated; `headway plan` gives its capacity")
         lengths = (request.prompt + request.reply for request in workload.requests)
         context = self.max_context or options.max_model_len or max(lengths)
         if self.pool_bytes is not None:
@@ -117,6 +124,7 @@ def from_profile(profile: Profile, options: Options) -> Machine:
         name=f"{profile.model} on {profile.machine}",
         make_cost=lambda: LinearCost(weights, profile.knee, profile.routed_share),
         footprint=profile.state_bytes.footprint(),
+        task=profile.task,
         max_context=profile.max_context,
         pool_bytes=profile.pool_bytes,
         noise=profile.noise,
@@ -148,6 +156,8 @@ def _from_hardware(hardware: Hardware, spec: ModelSpec, options: Options) -> Mac
         basis="simulated, from an estimated profile",
         make_cost=lambda: Formula(seconds),
         footprint=spec.footprint,
+        task=spec.task,
+        weight_bytes=spec.weight_bytes,
         max_context=spec.max_context,
         pool_bytes=max(0, pool),
         speed_spread=ESTIMATE_SPREAD,
@@ -160,6 +170,14 @@ def _from_hardware(hardware: Hardware, spec: ModelSpec, options: Options) -> Mac
 
 def is_device(name: str) -> bool:
     return name.lower() in DEVICE_NAMES
+
+
+def is_profile(name: str) -> bool:
+    """Rather than a model's name, or its config."""
+    path = Path(name)
+    if path.suffix.lower() == ".gguf" or not path.is_file():
+        return False
+    return read_json_object(path, OptionError).get("format") == "headway-profile"
 
 
 def find_machine(
@@ -184,6 +202,7 @@ def find_machine(
             name="steps of 1 ms",
             make_cost=lambda: Formula(lambda work: 0.001),
             footprint=spec.footprint if spec else Footprint.of(1),
+            task=spec.task if spec else "generate",
         )
     if not model:
         raise OptionError(f"--profile {name} is a device, so --model must say what runs on it")

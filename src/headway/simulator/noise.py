@@ -30,7 +30,7 @@ class Noise:
         """What `take` would give for each of these steps, whose lengths must not fall."""
         bands = self._bands(seconds)
         earlier = np.arange(len(bands)) - np.searchsorted(bands, bands)
-        return self._ratios[bands, (self._taken[bands] + earlier) % self._length]
+        return np.asarray(self._ratios[bands, (self._taken[bands] + earlier) % self._length])
 
     def skip(self, seconds: NDArray[np.float64]) -> None:
         self._taken += np.bincount(self._bands(seconds), minlength=len(self._taken))

@@ -16,6 +16,7 @@ from headway.config.options import Device
 from headway.core.errors import OptionError
 from headway.core.files import read_json_object
 from headway.models.footprint import Footprint, GroupBytes, Kind
+from headway.models.pooling import Task
 from headway.models.state import KvDtype
 from headway.weights.precision import Quantization
 
@@ -97,6 +98,7 @@ class Profile(_Part):
     format: Literal["headway-profile"] = "headway-profile"
     version: Literal[1, 2] = 2
     model: str
+    task: Task = "generate"
     machine: str
     device: Device = "auto"
     enforce_eager: bool = False

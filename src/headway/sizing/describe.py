@@ -11,8 +11,9 @@ from headway.core.errors import HeadwayError, ModelError
 from headway.models.anatomy import Anatomy
 from headway.models.config import Config
 from headway.models.estimate import routed_share, stored_bytes
-from headway.models.families import family_of
+from headway.models.families import family_of, is_encoder
 from headway.models.parameters import Parameters, Use, Weight
+from headway.models.pooling import pooling_of
 from headway.models.rotary import read_context_length
 from headway.models.state import KvDtype
 from headway.sizing.hardware import Hardware
@@ -75,6 +76,7 @@ def spec_of(
         max_context=read_context_length(config),
         weight_bytes=size or 0,
         weights_from="the config" if size is None else source,
+        task=pooling_of(config).task if is_encoder(config) else "generate",
         layers=config.count("num_hidden_layers", 0, least=0),
         width=config.count("hidden_size", 0, least=0),
         doubts=(anatomy.doubt,) if anatomy.doubt else (),

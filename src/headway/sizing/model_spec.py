@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from headway.models.footprint import Footprint
 from headway.models.parameters import Parameters
+from headway.models.pooling import Task
 from headway.scheduler.cost import Work
 
 
@@ -17,6 +18,7 @@ class ModelSpec:
     parameters: Parameters | None = None
     expert_bytes: float = 0
     unread_bytes: float = 0
+    task: Task = "generate"
     layers: int = 0
     width: int = 0
     doubts: tuple[str, ...] = ()

@@ -1,14 +1,17 @@
 """The results of `headway plan`."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import asdict
 
 from headway.core.errors import Limit
 from headway.core.options import as_flags
 from headway.planner.plan import Interval, Plan
+from headway.planner.sharing import Share
 from headway.scheduler.capacity import ATTAINMENT, Batch
 from headway.simulator.machine import Machine
 from headway.web.run_sheets import report_tables, sweep_parts
+from headway.web.sharing_sheets import add_shares
 from headway.web.sheet import Chart, Series, Sheet, Table, number
 from headway.workloads.capacity import Sweep
 from headway.workloads.report import Report
@@ -47,11 +50,18 @@ def _interval(label: str, interval: Interval) -> tuple[str, str, str]:
     return label, number(interval.middle), f"{number(interval.low)} to {number(interval.high)}"
 
 
-def plan_sheet(model: str, machine: Machine, plan: Plan, price: float | None = None) -> Sheet:
+def plan_sheet(
+    model: str,
+    machine: Machine,
+    plan: Plan,
+    price: float | None = None,
+    shares: Sequence[Share] = (),
+) -> Sheet:
     """`price` is that of one device for an hour."""
     batch, budget, deployment = plan.batch, plan.options.itl_budget_ms or 0, plan.deployment
     sheet = _batch_sheet(machine.name, machine.basis, batch, plan.binding, plan.latencies, budget)
-    command = shlex.join(["headway", "serve", model, *as_flags(plan.options)])
+    others = [each.model for each in shares]
+    command = shlex.join(["headway", "serve", model, *others, *as_flags(plan.options)])
     sheet.data["limits"]["queue"] = plan.queue
     sheet.data |= {
         "rate_req_s": plan.rate.middle,
@@ -71,6 +81,8 @@ def plan_sheet(model: str, machine: Machine, plan: Plan, price: float | None = N
         _add_load(sheet, machine, plan, plan.typical)
     _add_cost(sheet, machine, plan, price)
     sheet.tables.append(_limits_table(machine, plan))
+    if shares:
+        add_shares(sheet, model, shares, machine.basis)
     sheet.mark(machine.doubts, machine.obstacles)
     return sheet
 

@@ -11,6 +11,7 @@ from headway.scheduler.cost import Work
 from headway.simulator.machine import Machine
 from headway.simulator.profile import Profile
 from headway.simulator.simulator import Simulation
+from headway.web.sharing_sheets import encoder_table, usual_lengths
 from headway.web.sheet import Chart, Series, Sheet, Table, number
 from headway.workloads.capacity import Sweep
 from headway.workloads.report import Report, Targets, Timing, phase_ends, summarise, timeline
@@ -180,7 +181,9 @@ def profile_sheet(profile: Profile, machine: Machine) -> Sheet:
     ]
     noise = Series("", list(range(len(profile.noise))), profile.noise)
     tables = [
-        Table("A step takes", "simulated", steps),
+        Table("A step takes", "simulated", steps)
+        if profile.task == "generate"
+        else encoder_table(machine, usual_lengths(machine)),
         Table(f"On {profile.error.steps:,} steps left out of the fit", "measured", errors),
     ]
     if guesses := profile.guesses:

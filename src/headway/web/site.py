@@ -12,7 +12,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from headway.core.errors import HeadwayError, InvalidRequest
-from headway.loader.model import Model
+from headway.loader.together import Models
 from headway.server.app import EXCHANGES, create_app, create_bare_app
 from headway.server.errors import HttpError
 from headway.server.headers import with_headers
@@ -23,7 +23,7 @@ from headway.server.response import Answer, AnswerResponse
 from headway.server.service import LocalService, Service
 from headway.server.upload import Upload
 from headway.server.workers import Level, Workers
-from headway.web.dashboard.snapshot import Watch, watch_local
+from headway.web.dashboard.snapshot import LocalWatch, Watch
 from headway.web.page import PLOTLY, TEMPLATES
 
 _LAB_SECONDS = 60
@@ -51,7 +51,8 @@ def create_site(service: Service, keys: Keys, origins: Sequence[str], watch: Wat
             watch.refused.add(scope["caller"].tenant(""), error, scope["request_id"])
         return await answer_error(request, error)
 
-    @app.get("/")
+    # Ollama's clients ask for the head of this page, to see whether the server is up.
+    @app.api_route("/", methods=["GET", "HEAD"])
     async def dashboard() -> Response:
         return _page("dashboard.html", needs_key=keys.required, has_dashboard=True)
 
@@ -63,9 +64,9 @@ def create_site(service: Service, keys: Keys, origins: Sequence[str], watch: Wat
     return with_headers(app, origins)
 
 
-def create_local_site(model: Model, name: str, keys: Keys, origins: Sequence[str] = ()) -> ASGIApp:
-    service = LocalService(model, name)
-    return create_site(service, keys, origins, watch_local(service))
+def create_local_site(models: Models, keys: Keys, origins: Sequence[str] = ()) -> ASGIApp:
+    service = LocalService(models)
+    return create_site(service, keys, origins, LocalWatch(service))
 
 
 def create_lab_app() -> FastAPI:

@@ -19,6 +19,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from headway.core.cancellation import checkpoint
 from headway.core.sizes import format_size
 
 logger = logging.getLogger(__name__)
@@ -26,6 +27,8 @@ logger = logging.getLogger(__name__)
 Bytes = NDArray[np.uint8]
 
 _CHECKSUM = np.dtype("<u4")
+# Each thread checks this many pieces before a load can pause.
+_ROUNDS_AT_ONCE = 4
 
 
 def default_folder() -> Path:
@@ -72,8 +75,12 @@ class WeightCache:
                 *pieces, checksums = _map(file.fileno(), sizes)
         except FileNotFoundError:
             return None
+        found: list[int] = []
         with ThreadPoolExecutor(self._threads) as pool:
-            found = list(pool.map(lambda piece: _checksum(path, piece), pieces))
+            for first in range(0, len(pieces), _ROUNDS_AT_ONCE * self._threads):
+                checkpoint()
+                some = pieces[first : first + _ROUNDS_AT_ONCE * self._threads]
+                found += pool.map(lambda piece: _checksum(path, piece), some)
         if found != checksums.view(_CHECKSUM).tolist():
             return None
         with suppress(OSError):  # A folder that cannot be written can still be read.

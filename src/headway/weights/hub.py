@@ -7,15 +7,23 @@ from functools import partial
 from pathlib import Path
 
 from headway.core.errors import ModelError
+from headway.models.families import is_encoder
 from headway.weights.gguf.names import choose_gguf, gguf_in_folder, is_gguf_listing, parts_of
 from headway.weights.headers import Listing, TensorHeader
-from headway.weights.safetensors import WEIGHT_INDEX, check_config, weight_files
+from headway.weights.safetensors import WEIGHT_INDEX, check_config, read_config, weight_files
+from headway.weights.sentence_transformers import (
+    MODULE_CONFIGS,
+    MODULES,
+    SETTINGS_FILES,
+    dense_weights,
+    module_files,
+)
 
+_CONFIGS = ["config.json", "tokenizer_config.json", *SETTINGS_FILES, MODULE_CONFIGS]
 _SMALL_FILES = [
-    "config.json",
+    *_CONFIGS,
     "generation_config.json",
     "tokenizer.json",
-    "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
@@ -74,34 +82,55 @@ def _reason(error: BaseException) -> str:
     return f"it answered with status {status}.{said}"
 
 
-def cached_folder(model: str, revision: str | None) -> Path | None:
+def _cached_configs(model: str, revision: str | None) -> Path | None:
+    """The folder, if it has config.json and all that says how to pool an encoder's rows."""
     from huggingface_hub import try_to_load_from_cache
 
     config = try_to_load_from_cache(model, "config.json", revision=revision)
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
-    needed = [folder / "tokenizer.json", *weight_files(folder)]
-    return folder if all(file.exists() for file in needed) else None
+    if not all(map(Path.exists, module_files(folder))):
+        return None
+    # transformers fetches an encoder without these files, and they decide its results.
+    is_known = try_to_load_from_cache(model, MODULES, revision=revision) is not None
+    return folder if is_known or not is_encoder(read_config(folder)) else None
+
+
+def _download_small_files(model: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, hf_hub_download, snapshot_download
+
+    folder = Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
+    if (folder / "config.json").exists() and not _cached_configs(model, revision):
+        with suppress(errors.EntryNotFoundError):  # The cache then knows that there is none.
+            hf_hub_download(model, MODULES, revision=revision)
+    return folder
+
+
+def _all_weights(folder: Path) -> list[Path]:
+    return weight_files(folder) + dense_weights(folder)
+
+
+def cached_folder(model: str, revision: str | None) -> Path | None:
+    folder = _cached_configs(model, revision)
+    if folder and all(map(Path.exists, [folder / "tokenizer.json", *_all_weights(folder)])):
+        return folder
+    return None
 
 
 def download_folder(model: str, revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
 
-    folder = Path(snapshot_download(model, revision=revision, allow_patterns=_SMALL_FILES))
+    folder = _download_small_files(model, revision, _SMALL_FILES)
     # An unsupported model is refused before its gigabytes are fetched.
     check_config(folder)
-    weights = [file.name for file in weight_files(folder)]
+    weights = [str(file.relative_to(folder)) for file in _all_weights(folder)]
     return Path(snapshot_download(model, revision=revision, allow_patterns=weights))
 
 
 def download_config(model: str, revision: str | None) -> Path:
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    file = try_to_load_from_cache(model, "config.json", revision=revision)
-    if not isinstance(file, str):
-        file = hf_hub_download(model, "config.json", revision=revision)
-    return Path(file)
+    folder = _cached_configs(model, revision) or _download_small_files(model, revision, _CONFIGS)
+    return folder / "config.json"
 
 
 def fetch_listing(model: str, revision: str | None) -> Listing:

@@ -16,6 +16,9 @@ BITS: dict[Precision, float] = {"f32": 32, "f16": 16, "bf16": 16, "int8": 8.06, 
 INT4_MEAN_BITS = 5.1
 FLOAT_PRECISIONS: dict[str, Precision] = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
 
+# These are tiny. A router's errors change which experts run, and a pooler's are not averaged out.
+_NEVER_ROUNDED = (Role.ROUTER, Role.POSITIONS, Role.POOLER)
+
 
 def float_precision(tensor: StoredTensor) -> Precision:
     """The narrowest that holds a floating-point tensor exactly."""
@@ -28,8 +31,7 @@ def choose_precisions(
     if quantization == "none":
         return {matrix: _stored_precision(matrix, checkpoint) for matrix in program.matrices}
     precisions: dict[Matrix, Precision] = dict.fromkeys(program.matrices, quantization)
-    # A router is tiny, and its errors change which experts run.
-    precisions |= {m: "f32" for m in precisions if m.role is Role.ROUTER}
+    precisions |= {m: "f32" for m in precisions if m.role in _NEVER_ROUNDED}
     if quantization == "int4":
         spare = (INT4_MEAN_BITS - BITS["int4"]) * sum(matrix.size for matrix in precisions)
         for matrix in _most_sensitive(program):
@@ -49,7 +51,8 @@ def _most_sensitive(program: Program) -> list[Matrix]:
         [matrix for matrix in program.matrices if matrix.role is role]
         for role in (Role.DOWN, Role.GATE_UP)
     )
-    ranked = [program.head, *down[:4], *down[-2:], *gate_up[-2:]]
+    heads = [] if program.is_encoder else [program.head]
+    ranked = [*heads, *down[:4], *down[-2:], *gate_up[-2:]]
     return list(dict.fromkeys(ranked))
 
 

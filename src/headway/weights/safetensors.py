@@ -14,11 +14,13 @@ from headway.core.files import read_json_object
 from headway.models.config import Config
 from headway.models.families import build_program, family_of, text_config
 from headway.models.ops import Tensor
+from headway.models.pooling import POOLING
 from headway.models.stored import FLOAT_ENCODINGS, Encoding, StoredTensor, StoredTensors
 from headway.weights.checkpoint import Checkpoint
 from headway.weights.mapping import MappedFile
 from headway.weights.quantised.config import read_scheme
 from headway.weights.quantised.formats import ACTIVATION_SCALES, ARRAY_TYPES, join_quantised
+from headway.weights.sentence_transformers import dense_weights, read_pooling
 from headway.weights.template_files import find_templates
 from headway.weights.tokenizer_files import read_named_tokens, read_tokenizer
 
@@ -43,7 +45,10 @@ def is_text_model(name: str) -> bool:
 def read_config(path: Path) -> Config:
     """From a config's file, or the folder that holds it."""
     file = path if path.is_file() else path / "config.json"
-    return text_config(Config(read_json_object(file, ModelError)))
+    given = Config(read_json_object(file, ModelError))
+    # A config under another name is not the one that the files beside it describe.
+    pooling = read_pooling(file.parent, given) if file.name == "config.json" else None
+    return text_config(given).updated({POOLING: pooling} if pooling else {})
 
 
 def check_config(folder: Path) -> None:
@@ -97,7 +102,7 @@ class Safetensors(Checkpoint):
         config = read_config(folder)
         self._family = family_of(config)
         tensors: dict[str, StoredTensor] = {}
-        files = weight_files(folder)
+        files, later_layers = weight_files(folder), dense_weights(folder)
         for file in files:
             for tensor in _read_tensors(file):
                 # A multimodal checkpoint keeps its text model under a further name.
@@ -105,6 +110,10 @@ class Safetensors(Checkpoint):
                 if name in tensors:
                     raise ModelError(f"the weights in {folder} hold {name} twice")
                 tensors[name] = tensor
+        if POOLING in config.fields and _TABLE.removeprefix("model.") in tensors:
+            tensors = {f"model.{name}": tensor for name, tensor in tensors.items()}
+        for file in later_layers:
+            tensors |= {f"{file.parent.name}.{each.name}": each for each in _read_tensors(file)}
         try:
             join_quantised(tensors, read_scheme(config))
         except ModelError as error:
@@ -117,7 +126,7 @@ class Safetensors(Checkpoint):
                 del tensors[_HEAD]
             else:
                 config = config.updated({"tie_word_embeddings": False})
-        super().__init__(folder, files, config, StoredTensors(tensors, str(folder)))
+        super().__init__(folder, files + later_layers, config, StoredTensors(tensors, str(folder)))
 
     def tensor(self, wanted: Tensor) -> StoredTensor:
         return self._family.find_tensor(wanted, self._stored, self.config)
@@ -137,6 +146,8 @@ class Safetensors(Checkpoint):
 
     def _is_skipped(self, name: str) -> bool:
         if not is_text_model(name) or ACTIVATION_SCALES.fullmatch(name):
+            return True
+        if name == _HEAD and POOLING in self.config.fields:
             return True
         # AutoGPTQ gave every module a bias, of zeros where the model has none.
         tensor = self._stored[name]

@@ -12,11 +12,17 @@ from headway.core.files import read_json_object
 from headway.models.config import Config
 from headway.weights import hub
 from headway.weights.checkpoint import Checkpoint
-from headway.weights.gguf.names import gguf_in_folder, is_gguf_listing
+from headway.weights.gguf.names import DEFAULT_QUANT, gguf_in_folder, is_gguf_listing
 from headway.weights.headers import Listing, read_listing
 from headway.weights.safetensors import Safetensors, check_config, read_config, weight_files
 
 _HUB_ADDRESS = re.compile(r"^(https://)?(hf|huggingface)\.co/", re.IGNORECASE)
+
+
+def split_hub_name(model: str) -> tuple[str, str | None]:
+    """The repository, and any quantisation. `latest` is Ollama's tag for the default."""
+    repo, _, quant = _HUB_ADDRESS.sub("", model).partition(":")
+    return repo, DEFAULT_QUANT if quant.lower() == "latest" else quant or None
 
 
 def find_model(model: str, revision: str | None = None) -> Path:
@@ -103,15 +109,13 @@ def _find_gguf(
         names = [str(file.relative_to(path)) for each in ("*", "*/*") for file in path.glob(each)]
         return gguf_in_folder(path, None) if is_gguf_listing(names) else None
 
-    name, _, quant = _HUB_ADDRESS.sub("", model).partition(":")
-    # Ollama's tag for the default.
-    wanted = None if quant.lower() in ("", "latest") else quant
+    name, quant = split_hub_name(model)
     if quant and Path(name).expanduser().is_dir():
-        return gguf_in_folder(Path(name).expanduser(), wanted)
+        return gguf_in_folder(Path(name).expanduser(), quant)
     if not quant and not _has_only_gguf(name, revision):
         return None
     with hub.explaining_errors(name):
-        return hub.cached_gguf(name, wanted, revision) or fetch(name, wanted, revision)
+        return hub.cached_gguf(name, quant, revision) or fetch(name, quant, revision)
 
 
 def _has_only_gguf(repo: str, revision: str | None) -> bool:

@@ -10,6 +10,7 @@ from headway.backends.cpu import _native
 from headway.backends.cpu.grouping import group_ops
 from headway.backends.cpu.packing import OnPacked, Packing
 from headway.backends.refusal import refusal
+from headway.core import cancellation
 from headway.models import ops
 from headway.models.state import KvGroup
 from headway.weights.cache import WeightCache
@@ -54,6 +55,7 @@ def lower(
                     yield from flatten(prefix + field.name, getattr(value, field.name))
 
     for op, deferred in group_ops(program.ops):
+        cancellation.checkpoint()
         values = dict(flatten("", op))
         if deferred:
             values["deferred"] = [1.0]

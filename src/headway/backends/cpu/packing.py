@@ -14,6 +14,7 @@ import numpy as np
 from headway.backends.cpu import _native, host
 from headway.backends.cpu.formats import Converted, MatrixFormat, stored_format
 from headway.backends.fusion import GatedLinear, fuse
+from headway.core import cancellation
 from headway.models import ops
 from headway.models.program import Program
 from headway.models.stored import StoredTensor
@@ -47,16 +48,18 @@ class Packing:
         checkpoint: Checkpoint,
         quantization: Quantization,
         instruction_set: str,
-        threads: int = 1,
+        threads: int | _native.ThreadPool = 1,
         beside: "Packing | None" = None,
     ) -> None:
-        """`beside` lends its threads, and any matrices that it has from the same checkpoint."""
+        """`threads` may be other models' too. `beside` lends its own, and any matrices that it has
+        from the same checkpoint.
+        """
         self.program, self.checkpoint = fuse(program), checkpoint
-        self.model: _native.Model = (
-            beside.model.beside()
-            if beside
-            else _native.Model(instruction_set, host.places(threads))
-        )
+        if beside:
+            self.model: _native.Model = beside.model.beside()
+        else:
+            pool = host.places(threads) if isinstance(threads, int) else threads
+            self.model = _native.Model(instruction_set, pool)
         self._instruction_set, self._weights = instruction_set, self.model.weights
         self._gated = _gated_matrices(self.program)
         precisions = choose_precisions(program, checkpoint, quantization)
@@ -134,6 +137,7 @@ class Packing:
                     part.format.pack(self._weights, part.index, first, bool(up_half), rows)
                     row += rows.shape[0]
                     on_packed(prod(rows.shape))
+                    cancellation.checkpoint()
 
     def _map(self, parts: list[_Part], cache: WeightCache, on_packed: OnPacked) -> bool:
         """Returns whether the parts now lie in the cache."""

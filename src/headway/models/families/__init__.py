@@ -4,7 +4,9 @@ from importlib import import_module
 
 from headway.core.errors import ModelError
 from headway.models.config import Config
+from headway.models.families import bert
 from headway.models.family import Family
+from headway.models.pooling import POOLING, as_embedder, pooling_of
 from headway.models.program import Program
 
 # Each of these modules defines FAMILY.
@@ -34,7 +36,8 @@ _MODULES = (
     "smollm3",
 )
 _LISTED: list[Family] = [import_module(f"{__name__}.{name}").FAMILY for name in _MODULES]
-FAMILIES = {family.model_type: family for family in _LISTED}
+ENCODERS = {family.model_type: family for family in bert.FAMILIES}
+FAMILIES = {family.model_type: family for family in _LISTED} | ENCODERS
 
 # Families that are sized and not served. Publishers leave out fields that equal these.
 _GEMMA: dict[str, object] = {"head_dim": 256, "tie_word_embeddings": True}
@@ -90,9 +93,17 @@ def family_of(config: Config) -> Family:
     return FAMILIES[model_type]
 
 
+def is_encoder(config: Config) -> bool:
+    """Whether the model gives embeddings or scores, rather than text."""
+    return POOLING in config.fields or config.text("model_type", "") in ENCODERS
+
+
 def build_program(config: Config, max_model_len: int | None = None) -> Program:
     """Some families rotate differently on a server that is limited to short contexts."""
     family = family_of(config)
     config.require("is_causal", True)
     config.refuse("per_layer_config", "transformers_weights")
-    return family.build(config.updated({"max_model_len": max_model_len}))
+    program = family.build(config.updated({"max_model_len": max_model_len}))
+    if POOLING in config.fields and not program.is_encoder:
+        return as_embedder(program, pooling_of(config))
+    return program

@@ -20,11 +20,7 @@ class Chat(Dialogue, Choices[ChatBody]):
 
     def record(self, index: int, piece: Piece | None) -> None:
         if self.params.logprobs is not None and piece and piece.output:
-            token, logprob, top = piece.output
-            alternatives = [self._entry(*each) for each in top]
-            self.lists.append(
-                str(index), self._entry(token, logprob) | {"top_logprobs": alternatives}
-            )
+            self.lists.append(str(index), self.logprobs_of(piece.output))
 
     def plain_chunk(self, text: str) -> str | None:
         return None if self.splitters else f'"delta":{{"content":{to_json(text)}}}'
@@ -39,11 +35,6 @@ class Chat(Dialogue, Choices[ChatBody]):
         if reply.finish is Finish.STOP and self.called(index):
             fields["finish_reason"] = "tool_calls"
         return fields
-
-    def _entry(self, token: int, logprob: float) -> Json:
-        tokenizer = self.model.tokenizer
-        raw = list(tokenizer.token_bytes(token))
-        return {"token": tokenizer.token_label(token), "logprob": logprob, "bytes": raw}
 
 
 def _message(parts: list[Part], whole: bool) -> Json:

@@ -84,13 +84,13 @@ class ConversationBody(ModelBody):
         asked = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
         return Conversation(
             [dict(message) for message in self.messages],
-            self._offer(),
+            self.offer(),
             asked | self.chat_template_kwargs,
             self.add_generation_prompt,
             self.continue_final_message,
         )
 
-    def _offer(self) -> Offer:
+    def offer(self) -> Offer:
         tools = {tool.name: tool for tool in map(ChatTool.as_tool, self.tools)}
         if len(tools) < len(self.tools):
             raise InvalidRequest("Two tools have the same name.", "tools")
@@ -130,7 +130,7 @@ def _function_name(tool: object) -> object:
 
 
 class ChatBody(GenerationBody, ConversationBody):
-    unsupported = UNSUPPORTED | {"echo": (False,)}
+    unsupported = UNSUPPORTED | {"echo": (False,), "suffix": ("",)}
 
     logprobs: bool = False
     top_logprobs: TopCount = 0

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from headway.core.cancellation import checkpoint
+from headway.core.errors import InvalidRequest
 from headway.core.step import Output
 from headway.server.bodies import CompletionBody
 from headway.server.protocols.choices import Choices
 from headway.server.protocols.exchange import Json, Prepared, to_json
-from headway.text.grammars.grammar import GrammarWriter
 from headway.text.reply import Piece, Reply, Utf8Decoder
 
 _DEFAULT_MAX_TOKENS = 16
@@ -31,13 +31,21 @@ class Completion(Choices[CompletionBody]):
             logprobs=body.logprobs,
             prompt_logprobs=body.logprobs if body.echo else None,
         )
+        if body.suffix and body.echo:
+            raise InvalidRequest("echo cannot be used with suffix.", "echo")
+        if body.suffix:
+            params = model.infill_params(params)
         self._echoes: list[str] = []
         self._prompt_offsets: list[Sequence[int]] = []
         self._scored_counts: dict[int, int] = {}
         encoded: list[Sequence[int]] = []
         for prompt in body.prompts:
             checkpoint()
-            if isinstance(prompt, str):
+            if body.suffix:
+                if not isinstance(prompt, str):
+                    raise InvalidRequest("With a suffix, the prompt must be text.", "prompt")
+                tokens = model.encode_infill(prompt, body.suffix)
+            elif isinstance(prompt, str):
                 tokens = model.encode_prompt(prompt, body.add_special_tokens)
             else:
                 tokens = prompt
@@ -50,9 +58,8 @@ class Completion(Choices[CompletionBody]):
             self._echoes.append(echo)
             if params.prompt_logprobs is not None:
                 self._prompt_offsets.append(self._offsets(tokens, echo))
-        shape, writer = body.shape(), GrammarWriter(model.tokenizer)
-        grammar = writer.finish(writer.include(shape.definition), shape.param) if shape else None
-        return Prepared(encoded, params, grammar)
+        shape = body.shape()
+        return Prepared(encoded, params, shape.grammar(model.tokenizer) if shape else None)
 
     def record(self, index: int, piece: Piece | None) -> None:
         if self.params.logprobs is None:

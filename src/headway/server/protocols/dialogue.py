@@ -1,13 +1,11 @@
 """What the conversational protocols share: a turn's prompt, and its replies split into parts."""
 
-from dataclasses import replace
-
 from headway.core.errors import InvalidRequest
+from headway.core.step import Output
 from headway.server.protocols.chat_body import ChatBody
-from headway.server.protocols.exchange import Exchange, Prepared
+from headway.server.protocols.exchange import Exchange, Json, Prepared
 from headway.text.parts import Part
 from headway.text.reply import Piece
-from headway.text.stops import ChatParams
 
 
 class Dialogue(Exchange[ChatBody]):
@@ -22,9 +20,7 @@ class Dialogue(Exchange[ChatBody]):
         if params.max_tokens == 0:
             raise InvalidRequest("max_tokens must be at least 1.", "max_tokens")
         turn, tokenizer = model.turn(body.conversation()), model.tokenizer
-        if any(tokenizer.added_ids.get(text) in tokenizer.special_ids for text in turn.markers):
-            params = replace(params, skip_special_tokens=False)
-        params, shape = ChatParams.of(params, turn.thinking, turn.tags), body.shape()
+        params, shape = turn.sampling(params, tokenizer), body.shape()
         self.thought_tags = turn.tags
         choices = range(params.n if turn.markers else 0)
         self.splitters = [turn.splitter(shaped=shape is not None) for _ in choices]
@@ -36,6 +32,16 @@ class Dialogue(Exchange[ChatBody]):
         if not self.splitters:
             return [Part("text", piece.text)] if piece.text else []
         return self.splitters[index].feed(piece.text, piece.finish is not None)
+
+    def logprobs_of(self, output: Output) -> Json:
+        tokenizer = self.model.tokenizer
+
+        def entry(token: int, logprob: float) -> Json:
+            raw = list(tokenizer.token_bytes(token))
+            return {"token": tokenizer.token_label(token), "logprob": logprob, "bytes": raw}
+
+        alternatives = [entry(*each) for each in output.top]
+        return entry(output.token, output.logprob) | {"top_logprobs": alternatives}
 
     def called(self, index: int) -> bool:
         return bool(self.splitters and self.splitters[index].calls)

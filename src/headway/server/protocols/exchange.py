@@ -3,19 +3,20 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing, contextmanager
+from dataclasses import replace
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from headway.core.errors import HeadwayError, RequestTimeout
 from headway.core.sampling import SamplingParams
 from headway.frontend.frontend import Frontend, Scheduling
-from headway.server.bodies import Body, GenerationBody
+from headway.server.bodies import Body, Catalogue, GenerationBody, ScheduledBody
 from headway.server.gateway import Generator
 from headway.server.json_lists import JsonLists
 from headway.server.json_lists import to_json as to_json
 from headway.server.keys import Caller
-from headway.server.response import Answer
+from headway.server.response import EVENT_STREAM, Answer
 from headway.text.grammars.grammar import Grammar
 from headway.text.grammars.guide import MatcherGuide
 from headway.text.reply import Piece, Reply
@@ -25,7 +26,7 @@ BodyType = TypeVar("BodyType", bound=GenerationBody)
 
 # What is of no more use once the prompts and the grammar have been made from it.
 _SPENT_FIELDS = {
-    *("prompt", "messages", "tools", "tool_choice", "chat_template_kwargs"),
+    *("prompt", "suffix", "messages", "tools", "tool_choice", "chat_template_kwargs"),
     *("response_format", "structured_outputs", "prediction"),
 }
 _SHORTEST_TIMEOUT = 1e-6
@@ -44,23 +45,45 @@ class Usage(NamedTuple):
     reply: int
 
 
+def scheduling_of(
+    body: ScheduledBody, caller: Caller, timeout: float | None, elapsed: float
+) -> Scheduling:
+    """`elapsed` is the part of the timeout that preparing the request took."""
+    left = timeout and max(timeout - elapsed, _SHORTEST_TIMEOUT)
+    return Scheduling(caller.tenant(body.user), caller.priority(body.priority), timeout=left)
+
+
+@contextmanager
+def naming_timeout(timeout: float | None) -> Iterator[None]:
+    """The engine was told only what was left of it."""
+    try:
+        yield
+    except RequestTimeout:
+        if timeout is None:
+            raise
+        raise RequestTimeout(f"The request ran past its timeout of {timeout:g} s.") from None
+
+
 class Exchange(ABC, Generic[BodyType]):
     """Made and prepared on a worker's thread, and then used on the event loop."""
 
     id_prefix: ClassVar[str]
     schema: ClassVar[type[Body]]
     """What its clients send."""
+    stream_type: ClassVar[bytes] = EVENT_STREAM
 
-    def __init__(self, models: Mapping[str, Frontend], given: object, request_id: str) -> None:
+    def __init__(self, models: Catalogue, given: object, request_id: str) -> None:
         self.body = self.translate(given)
-        self.name = self.body.chosen_among(models)
-        self.model = models[self.name]
+        self.name, self.model = self.choose(models)
         self.id = self.id_prefix + request_id
         self.created = int(time.time())
         self.replies: list[Reply] = []
 
     @abstractmethod
     def translate(self, given: object) -> BodyType: ...
+
+    def choose(self, models: Catalogue) -> tuple[str, Frontend]:
+        return self.body.decoder_among(models)
 
     @abstractmethod
     def read(self) -> Prepared: ...
@@ -94,9 +117,8 @@ class Exchange(ABC, Generic[BodyType]):
         body = self.body
         timeout = timeout or body.timeout
         self._guide, self._timeout = guide, timeout
-        left = timeout and max(timeout - elapsed, _SHORTEST_TIMEOUT)
-        tenant, priority = caller.tenant(body.user), caller.priority(body.priority)
-        scheduling = Scheduling(tenant, priority, body.cache_salt, left)
+        scheduling = scheduling_of(body, caller, timeout, elapsed)
+        scheduling = replace(scheduling, cache_salt=body.cache_salt)
         self._sequences = self.model.sequences(
             self.id, self._prompts, self.params, scheduling, guide, self._prediction
         )
@@ -119,7 +141,7 @@ class Exchange(ABC, Generic[BodyType]):
     async def write_events(self, generator: Generator, answer: Answer) -> None:
         """An error before the first event is raised instead of written."""
         self.lists = JsonLists(answer.spool)
-        failure = None
+        answer.stream_type, failure = self.stream_type, None
         try:
             async with aclosing(self._pieces(generator)) as pieces:
                 async for index, piece in pieces:
@@ -151,7 +173,7 @@ class Exchange(ABC, Generic[BodyType]):
 
     async def _pieces(self, generator: Generator) -> AsyncGenerator[tuple[int, Piece], None]:
         try:
-            with generator.generate(self._sequences) as generation:
+            with naming_timeout(self._timeout), generator.generate(self._sequences) as generation:
                 replies, self.replies = generation.replies, generation.replies.all
                 while replies.open:
                     for update in await generation.updates():
@@ -161,12 +183,6 @@ class Exchange(ABC, Generic[BodyType]):
                         self.record(index, taken and taken[1])
                         if taken:
                             yield taken
-        except RequestTimeout:
-            if self._timeout is None:
-                raise
-            # The engine was told only what was left of it.
-            message = f"The request ran past its timeout of {self._timeout:g} s."
-            raise RequestTimeout(message) from None
         finally:
             if self._guide:
                 self._guide.close()

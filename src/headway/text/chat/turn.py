@@ -1,16 +1,18 @@
 """The assistant's next turn: its prompt, the grammar that it must follow, and how it is read."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from headway.core.errors import InvalidRequest
+from headway.core.sampling import SamplingParams
 from headway.text.chat.messages import Messages, plain_messages
 from headway.text.chat.template import ChatTemplate, Message
 from headway.text.control_tokens import new_mark
 from headway.text.grammars.grammar import Definition, Grammar, GrammarWriter, check_size
 from headway.text.harmony import HarmonySplitter
 from headway.text.parts import Splitter
+from headway.text.stops import ChatParams
 from headway.text.thoughts import HARMONY, THINK, Thinking, ThoughtTags
 from headway.text.tokenizer import Tokenizer
 from headway.text.tools.dialect import Dialect
@@ -28,6 +30,11 @@ class Shape(NamedTuple):
     param: str
     is_one_lexeme: bool = False
     """True of a regex or a choice."""
+
+    def grammar(self, tokenizer: Tokenizer) -> Grammar:
+        """For a reply that is not a chat's."""
+        writer = GrammarWriter(tokenizer)
+        return writer.finish(writer.include(self.definition), self.param)
 
 
 @dataclass(frozen=True)
@@ -78,6 +85,12 @@ class Turn:
         """What must not be hidden from the splitter, even if it is a special token."""
         thinks = self.thinking is not Thinking.NEVER
         return [self.tags.closer] * thinks + [self.format.opener] * bool(self.offer.tools)
+
+    def sampling(self, params: SamplingParams, tokenizer: Tokenizer) -> ChatParams:
+        """With what is needed to split the reply."""
+        if any(tokenizer.added_ids.get(text) in tokenizer.special_ids for text in self.markers):
+            params = replace(params, skip_special_tokens=False)
+        return ChatParams.of(params, self.thinking, self.tags)
 
     def splitter(self, shaped: bool = False) -> Splitter:
         kind = HarmonySplitter if self.tags == HARMONY else Splitter

@@ -99,6 +99,8 @@ class History(Observer):
             served[tenant if len(served) < _MOST_TENANTS or tenant in served else OTHERS] += (
                 end - start
             )
+            if sequence.request.inputs:
+                second.tokens += end - start
             if end < sequence.length:
                 continue
             second.tokens += end < sequence.request.max_length

@@ -1,12 +1,14 @@
 """How full each of the four limits is, and whether the engine is making progress at all."""
 
+import math
 from typing import Any
 
 from headway.core.errors import Limit
 from headway.core.sizes import format_size
 from headway.engine.engine import Engine
 from headway.engine.headroom import Headroom
-from headway.loader.model import Model
+from headway.loader.model import Running
+from headway.loader.together import Models
 from headway.scheduler.budget import DEFAULT_BUDGET
 from headway.server.errors import KEY_LIMIT
 from headway.web.dashboard.history import History
@@ -21,7 +23,8 @@ def stall(engine: Engine, history: History, now: float) -> str | None:
     """The engine fails itself only after half a minute, and an operator wants to know sooner."""
     scheduler, step = engine.scheduler, engine.current_step
     live = [*scheduler.running, *scheduler.preempted, *scheduler.waiting]
-    if engine.failure or not live:
+    is_on_disk = scheduler.open_until == -math.inf
+    if engine.failure or not live or is_on_disk:
         return None
     seconds = now - max(history.last_step_at, min(sequence.arrived_at for sequence in live))
     if seconds < max(_STALL_SECONDS, _STALL_MULTIPLE * step.predicted if step else 0):
@@ -29,7 +32,7 @@ def stall(engine: Engine, history: History, now: float) -> str | None:
     return f"The engine has not finished a step for {seconds:.0f} s, and requests are waiting."
 
 
-def limits(model: Model, history: History, now: float) -> list[dict[str, Any]]:
+def limits(model: Running, history: History, now: float) -> list[dict[str, Any]]:
     binding = _binding(model.engine, history, now)
     readings = {
         Limit.MEMORY: _memory(model),
@@ -50,6 +53,14 @@ def headroom(now: Headroom) -> dict[str, Any]:
     return _reading(now.used, f"{now.used:.0%}", "of capacity is taken", note)
 
 
+def machine_headroom(used: float, models: Models) -> dict[str, Any]:
+    note = "The models take turns, so their shares add up."
+    if residents := models.residents:
+        taken, budget = format_size(residents.taken), format_size(residents.budget)
+        note += f" They hold {taken} of the {budget} of memory that they may have."
+    return _reading(used, f"{used:.0%}", "of the machine is taken, by all its models", note)
+
+
 def _binding(engine: Engine, history: History, now: float) -> Limit | None:
     scheduler = engine.scheduler
     waiting = len(scheduler.waiting) + len(scheduler.preempted)
@@ -66,9 +77,11 @@ def _reading(share: float, value: str, of: str, note: str) -> dict[str, Any]:
     return {"share": min(1, share), "value": value, "of": of, "note": note}
 
 
-def _memory(model: Model) -> dict[str, Any]:
+def _memory(model: Running) -> dict[str, Any]:
     scheduler = model.engine.scheduler
-    pool, unit = scheduler.cache.pool, model.footprint.unit(scheduler.config.block_size)
+    if model.program.is_encoder:
+        return _reading(0, "-", "it keeps no cache", "")
+    pool, unit = scheduler.cache.pool, model.pool_unit
     held, size = format_size(pool.held * unit), format_size(pool.size * unit)
     note = f"{len(scheduler.preempted):,} preempted" if scheduler.preempted else ""
     return _reading(pool.held / pool.size, held, f"of {size} held", note)

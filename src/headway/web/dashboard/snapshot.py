@@ -1,17 +1,20 @@
 """Everything that the dashboard shows, worked out and worded, so that the page only draws."""
 
+import time
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any, Protocol
 
 from headway.core.request import Tenant
-from headway.loader.model import Model
+from headway.core.sizes import format_size
+from headway.loader.model import Running
+from headway.server.bodies import Catalogue
 from headway.server.service import LocalService
 from headway.web.dashboard.charts import charts
-from headway.web.dashboard.history import OTHERS, SECONDS, History
-from headway.web.dashboard.limits import headroom, limits, stall
+from headway.web.dashboard.history import OTHERS, SECONDS, History, Second
+from headway.web.dashboard.limits import headroom, limits, machine_headroom, stall
 from headway.web.dashboard.refusals import RecentRefusals
-from headway.web.dashboard.timeline import empty_timeline, name_of, timeline
+from headway.web.dashboard.timeline import empty_timeline, name_of, timeline, with_refusals
 from headway.web.sheet import number
 
 Json = dict[str, Any]
@@ -27,24 +30,60 @@ class Watch(Protocol):
         """The snapshot of a replica, by its name. A lone server has only itself to show."""
 
 
-class _LocalWatch:
-    def __init__(self, service: LocalService, history: History) -> None:
-        self._service, self._history = service, history
-        self.refused = history.refused
+class LocalWatch:
+    """With several models, it shows one in full and a line about each."""
+
+    def __init__(self, service: LocalService) -> None:
+        self._service, self._names = service, list(service.models)
+        self._histories = {name: History(each.engine) for name, each in service.models.items()}
+        for name, model in service.models.items():
+            model.engine.observers.append(self._histories[name])
+        is_alone = len(self._names) == 1
+        self.refused = self._histories[self._names[0]].refused if is_alone else RecentRefusals()
 
     async def __call__(self, replica: str, /) -> Json:
         service = self._service
-        figures = snapshot(service.model, self._history, service.metrics.refusals())
-        return {"model": service.name, "headroom": [headroom(service.headroom.read())]} | figures
+        links = {str(number): name for number, name in enumerate(self._names, 1)}
+        shown = links.get(replica, self._names[0])
+        refusals = Counter(service.metrics[shown].refusals()) + service.process.refusals.totals
+        whole = snapshot(service.models[shown], self._histories[shown], refusals)
+        whole |= {"model": shown, "headroom": [headroom(service.headrooms[shown].read())]}
+        whole["chat_model"] = chat_model(service.models, shown)
+        if len(links) == 1:
+            return whole
+        whole["headroom"].append(machine_headroom(service.process.capacity_used(), service.all))
+        return whole | {
+            "models": [
+                self._row(name, link) | {"shown": name == shown} for link, name in links.items()
+            ],
+            "timeline": with_refusals(whole["timeline"], self.refused, time.monotonic()),
+        }
+
+    def _row(self, name: str, link: str) -> Json:
+        model, history = self._service.models[name], self._histories[name]
+        now = model.engine.clock()
+        place = "in memory" if self._service.is_loaded(name) else "on disk"
+        return {
+            "model": name,
+            "link": link,
+            "task": model.task,
+            "place": f"{format_size(model.weight_bytes)} {place}",
+            "limits": limits(model, history, now),
+            "throughput": _throughput(history.window(now)),
+        }
 
 
-def watch_local(service: LocalService) -> Watch:
-    history = History(service.model.engine)
-    service.model.engine.observers.append(history)
-    return _LocalWatch(service, history)
+def chat_model(models: Catalogue, shown: str) -> str | None:
+    """The one that the page's chat box talks to."""
+    able = [name for name, model in models.items() if model.task == "generate"]
+    return shown if shown in able else next(iter(able), None)
 
 
-def snapshot(model: Model, history: History, refusals: Mapping[str, int]) -> Json:
+def _throughput(window: list[Second | None]) -> str:
+    return number(window[-1].tokens if window[-1] else 0, "tokens/s")
+
+
+def snapshot(model: Running, history: History, refusals: Mapping[str, int]) -> Json:
     engine, now = model.engine, model.engine.clock()
     window = history.window(now)
     served: Counter[Tenant] = Counter()
@@ -55,7 +94,7 @@ def snapshot(model: Model, history: History, refusals: Mapping[str, int]) -> Jso
         "failure": engine.failure and str(engine.failure),
         "warning": stall(engine, history, now),
         "limits": limits(model, history, now),
-        "throughput": number(window[-1].tokens if window[-1] else 0, "tokens/s"),
+        "throughput": _throughput(window),
         "timeline": timeline(engine.scheduler, history, now),
         "charts": charts(engine.scheduler.config, window),
         "tenants": _tenants(served),

@@ -79,7 +79,7 @@ async function send(content, signal) {
   // With an id of its own choosing, the page can mark a request that is still in the queue.
   const id = `page-${crypto.getRandomValues(new Uint32Array(2)).join("-")}`;
   ownIds.push(id);
-  const model = $("#model").textContent || undefined;
+  const model = $("#chat").dataset.model || undefined;
   const begun = () => Boolean(thinking.textContent || answer.textContent);
   let ending;
   try {

@@ -90,10 +90,23 @@ function series({ title, value, note, lines, top }) {
 const share = (row) =>
   box("share", element("bdi", {}, row.name), meter(row.share), text("", row.text));
 
+const cell = (kind, ...children) => element("td", { class: kind }, ...children);
+const gauge = ({ name, share, value, binds }) =>
+  element("td", { class: binds ? "gauge binds" : "gauge", "data-name": name }, value, meter(share));
+
+function localModel({ model, link, task, place, limits, throughput, shown }) {
+  return element(
+    "tr",
+    shown ? { "aria-current": "true" } : {},
+    cell("name", element("a", { href: `#${link}` }, element("bdi", {}, model))),
+    cell("id", task),
+    cell("where", place),
+    ...limits.map(gauge),
+    cell("rate", throughput),
+  );
+}
+
 function replica({ model, replica, node, pid, limits, throughput, trouble, shown }) {
-  const cell = (kind, ...children) => element("td", { class: kind }, ...children);
-  const gauge = ({ name, share, value, binds }) =>
-    element("td", { class: binds ? "gauge binds" : "gauge", "data-name": name }, value, meter(share));
   const figures = trouble
     ? [element("td", { class: "down", colspan: 5 }, trouble)]
     : [...limits.map(gauge), cell("rate", throughput)];
@@ -126,7 +139,10 @@ function draw(state) {
     $("#refusals-scope").textContent = "of the whole fleet, since the start";
   }
   fill("#fleet tbody", fleet ?? [], replica);
+  $("#models").hidden = !state.models;
+  fill("#models tbody", state.models ?? [], localModel);
   update($("#model"), [new Text(model)]);
+  $("#chat").dataset.model = state.chat_model ?? "";
   $("#since").textContent = `${timeline.seconds} s ago`;
   $("#hidden").textContent = timeline.hidden ? `${timeline.hidden.toLocaleString("en")} more not shown` : "";
   fill("#headroom", headroom, capacity);

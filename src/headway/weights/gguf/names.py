@@ -23,7 +23,7 @@ def parts_of(path: Path) -> list[Path]:
     return [path.with_name(name) for name in names] or [path]
 
 
-def _models(names: Iterable[str]) -> list[str]:
+def models_among(names: Iterable[str]) -> list[str]:
     files = (name for name in names if name.lower().endswith(".gguf"))
     return sorted(name for name in files if not _NOT_A_MODEL.search(Path(name).name))
 
@@ -31,12 +31,12 @@ def _models(names: Iterable[str]) -> list[str]:
 def is_gguf_listing(names: list[str]) -> bool:
     """Whether these files hold GGUF models, and none in safetensors."""
     has_safetensors = any(name.endswith(".safetensors") and "/" not in name for name in names)
-    return not has_safetensors and bool(_models(names))
+    return not has_safetensors and bool(models_among(names))
 
 
 def choose_gguf(source: str, names: list[str], quant: str | None) -> list[str]:
     """The parts of the one model among the files of `source` that has this quantisation."""
-    files = _models(names)
+    files = models_among(names)
     wanted = re.escape(quant or DEFAULT_QUANT)
     at_end = rf"[-._/]{wanted}(-\d{{5}}-of-\d{{5}})?\.gguf$"
     for pattern in (at_end, rf"[-./]{wanted}[-./]"):
@@ -45,14 +45,14 @@ def choose_gguf(source: str, names: list[str], quant: str | None) -> list[str]:
             return [str(part) for part in parts_of(Path(first))]
     if not files:
         raise ModelError(f"{source} has no GGUF files")
-    quants = list(dict.fromkeys(map(_quant_of, files)))
+    quants = list(dict.fromkeys(map(quant_of, files)))
     raise ModelError(
         f"{source} has no {quant or DEFAULT_QUANT} among its GGUF files. It has "
         f"{', '.join(quants)}; name one, as in {source}:{quants[0]}"
     )
 
 
-def _quant_of(name: str) -> str:
+def quant_of(name: str) -> str:
     found = _QUANT.findall(f"/{name}")
     return found[-1] if found else Path(_PART.sub(".gguf", name)).stem
 

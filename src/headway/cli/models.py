@@ -1,0 +1,53 @@
+"""The models that a command is given: by name, or in a file."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from headway.config.options import Options
+from headway.core.errors import OptionError
+from headway.loader.together import Wanted
+
+logger = logging.getLogger(__name__)
+
+ModelArguments = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="MODEL...", help="Each a Hugging Face name, a folder, a GGUF file, or REPO:QUANT."
+    ),
+]
+ConfigFile = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="A fleet file of models, each with its name and options."),
+]
+
+
+def wanted_models(names: list[str] | None, config: Path | None, flags: Options) -> list[Wanted]:
+    if bool(names) == bool(config):
+        raise OptionError("give either one or more models, or --config")
+    wanted = _from_file(config) if config else [Wanted(name, name) for name in names or ()]
+    if len({each.name for each in wanted}) < len(wanted):
+        raise OptionError("a model is given twice; to serve it under two names, use --config")
+    if len(wanted) == 1:
+        return wanted
+    if flags.revision:
+        raise OptionError("--revision is for one model; give each its own in --config")
+    if trace := flags.trace:
+        # A trace holds one model's steps.
+        files = [trace.with_stem(f"{trace.stem}-{n}") for n in range(1, len(wanted) + 1)]
+        return [
+            each._replace(own_options={"trace": file, **each.own_options})
+            for each, file in zip(wanted, files, strict=True)
+        ]
+    return wanted
+
+
+def _from_file(path: Path) -> list[Wanted]:
+    from headway.fleet.file import read_fleet
+
+    entries = read_fleet(path).models
+    if any({"replicas", "resources"} & entry.model_fields_set for entry in entries):
+        logger.info("One process has one of each model, so replicas and resources are not used")
+    return [Wanted(entry.name, entry.model, entry.own_options) for entry in entries]
