@@ -51,7 +51,7 @@ vllm() {
 embedding() {
   mkdir -p ~/intel && printf 0 > ~/intel/openvino_telemetry
   python3 -m venv embedding
-  embedding/bin/pip install -q onnx onnxruntime sympy openvino nncf tokenizers huggingface_hub
+  embedding/bin/pip install -q onnx onnxruntime sympy openvino nncf 'tokenizers<1' huggingface_hub
 }
 
 [ $# -gt 0 ] || set -- openvino llama.cpp vllm embedding

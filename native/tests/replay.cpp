@@ -1,5 +1,6 @@
-// Replays calls that tests/native recorded, and prints each output's token and logprob. This runs
-// the kernels where Python cannot: under sanitizers, and on an emulated CPU.
+// Replays calls that tests/native recorded, and prints each output's token and logprob, or an
+// encoder's rows. This runs the kernels where Python cannot: under sanitizers, and on an emulated
+// CPU.
 //
 //   replay                        lists the instruction sets
 //   replay SET THREADS < script
@@ -8,6 +9,7 @@
 #include <iostream>
 #include <tuple>
 
+#include "encoder.h"
 #include "runner.h"
 
 using namespace headway;
@@ -122,6 +124,21 @@ void pack_grouped(Weights& weights) {
       to, {words, along_outputs, places, group_size, scales.values, zero_points.values});
 }
 
+void encode(Model& model) {
+  Encoder encoder{model};
+  for (std::string call; std::cin >> call;) {
+    if (call == "start") {
+      encoder.start({next<Ids>(), next<Ids>(), next<Ids>(), next<Ids>()});
+    } else if (call == "advance") {
+      encoder.advance(next<int>());
+    } else {
+      require(call == "result", "the script has an unknown call");
+      for (const float value : encoder.result()) std::printf("%.9g ", value);
+      std::puts("");
+    }
+  }
+}
+
 }  // namespace
 
 int main(int count, char** arguments) {
@@ -143,7 +160,12 @@ int main(int count, char** arguments) {
       {"add_kv_group", call_of(model, &Model::add_kv_group)},
       {"add_op", call_of(model, &Model::add_op)},
   };
-  for (std::string call; (call = next<std::string>()) != "runner";) builders.at(call)();
+  std::string first;
+  while (builders.contains(first = next<std::string>())) builders.at(first)();
+  if (first == "encoder") {
+    encode(model);
+    return 0;
+  }
   Runner runner{model, next<Ids>(), next<int>(), next<bool>(), next<bool>()};
   for (std::string call; std::cin >> call;) {
     if (call == "assign") {

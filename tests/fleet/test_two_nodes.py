@@ -1,4 +1,4 @@
-"""Two models on two real Ray nodes."""
+"""Three models on two real Ray nodes."""
 
 import os
 import signal
@@ -14,6 +14,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import MARKUP, watched_page
 from tests.support.checkpoints import SMOL, write_checkpoint
+from tests.support.encoders import random_texts, write_encoder
 from tests.support.engines import random_prompt
 from tests.support.fleets import FleetClient, eventually, fleet_process, second_node
 from tests.support.servers import Answer
@@ -31,6 +32,8 @@ models:
     name: '{MARKUP}'
     replicas: {{min: 1, max: 2, target: 6, up_after: 1, down_after: 2}}
     resources: {{cores: 0.1, custom: {{second: 0.5}}}}
+  - model: embedder
+    resources: {{cores: 0.1}}
 """
 RANDOM = MARKUP
 LONG = {"model": "smol", "max_tokens": 4000, "stream": True}
@@ -40,6 +43,7 @@ LONG = {"model": "smol", "max_tokens": 4000, "stream": True}
 def cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fleet")
     write_checkpoint(folder / "random", max_position_embeddings=2**16)
+    write_encoder(folder / "embedder")
     (folder / "fleet.yaml").write_text(FLEET)
     with (
         fleet_process(folder / "fleet.yaml", "--nodes", 2) as head,
@@ -56,8 +60,8 @@ def fleet(cluster):
     return cluster
 
 
-def test_both_models_answer_on_every_route_as_a_lone_server_does(fleet, serve):
-    assert [model.id for model in fleet.openai.models.list()] == ["smol", RANDOM]
+def test_the_models_answer_on_every_route_as_a_lone_server_does(fleet, serve):
+    assert [model.id for model in fleet.openai.models.list()] == ["smol", RANDOM, "embedder"]
     assert len({row["node"] for row in fleet.replicas("smol")}) == 2
     question = [{"role": "user", "content": "What is the capital of France?"}]
     ask = {"model": "smol", "messages": question, "max_tokens": 20}
@@ -81,6 +85,12 @@ def test_both_models_answer_on_every_route_as_a_lone_server_does(fleet, serve):
     assert "model is needed" in fleet.complete().error["message"]
     assert fleet.complete(model="smol", n=9).error["param"] == "n"
     assert fleet.complete(**LONG | {"stream": False}, timeout=0.2).status == 504
+
+
+def test_an_embedder_gives_what_it_gives_in_one_process(fleet, application):
+    texts = random_texts(50)
+    assert fleet.embed(texts).json["data"] == application.embed(texts).json["data"]
+    assert fleet.embed("keys " * 999).error["code"] == "context_length_exceeded"
 
 
 def test_every_port_is_on_loopback_and_ray_has_a_private_home(fleet):
@@ -198,7 +208,9 @@ def test_the_dashboard_lists_replicas_and_chats_with_the_chosen_one(fleet):
     origin = f"http://127.0.0.1:{fleet.port}/"
     with watched_page(origin) as page:
         page.goto(origin)
-        expect(page.locator("#fleet .name")).to_have_text(["smol", "smol", RANDOM], timeout=30_000)
+        expect(page.locator("#fleet .name")).to_have_text(
+            ["smol", "smol", RANDOM, "embedder"], timeout=30_000
+        )
         page.fill("#message", "Say hello.")
         page.click("#send")
         expect(page.locator(".turn.assistant")).not_to_be_empty(timeout=30_000)

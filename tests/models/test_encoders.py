@@ -32,7 +32,12 @@ from tests.support.engines import engine_of
 TEXTS = [*random_texts(6), "keys <pad> of the <pad> cache", ""]
 QUERIES = ["What makes bread rise?", "Which city is the capital of France?", "最长的河流"]
 # The last is longer than any of these models takes.
-PASSAGES = [*SENTENCES, " ".join(SENTENCES[:3] * 2), Path("LICENSE").read_text()[:6000]]
+PASSAGES = [
+    *filter(None, SENTENCES),
+    " ".join(SENTENCES[:3] * 2),
+    Path("LICENSE").read_text()[:6000],
+]
+WORDS = ["", "Paris", "yeast", "?"]
 QWEN3 = {"family": "qwen3", "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 24}
 
 
@@ -66,24 +71,28 @@ def assert_same_ranking(ours, theirs, tie):
 )
 def test_real_embedders_match_in_several_scripts(name):
     texts, count = QUERIES + PASSAGES, len(QUERIES)
-    theirs = SentenceTransformer(name).encode(texts)
+    oracle = SentenceTransformer(name)
+    theirs, their_words = oracle.encode(texts), oracle.encode(WORDS)
     for quantization, least, tie in (("none", 0.9999, 1e-5), ("int8", 0.999, 0.01)):
-        ours = vectors(LLM(name, quantization=quantization).embed(texts, truncate_prompt_tokens=-1))
+        llm = LLM(name, quantization=quantization)
+        ours = vectors(llm.embed(texts, truncate_prompt_tokens=-1))
         assert cosines(ours, theirs).min() > least
         np.testing.assert_allclose(*(np.linalg.norm(v, axis=1) for v in (ours, theirs)), rtol=0.02)
+        # With no other tokens to average over, the outliers in [CLS] and [SEP] set the error.
+        assert cosines(vectors(llm.embed(WORDS)), their_words).min() > 2 * least - 1
         for query in range(count):
             rankings = (cosines(v[count:], v[query : query + 1]) for v in (ours, theirs))
             assert_same_ranking(*rankings, tie)
 
 
+@pytest.mark.slow
 def test_the_real_reranker_matches():
     oracle = CrossEncoder(RERANKER)
+    expected = {query: oracle.predict([(query, each) for each in PASSAGES]) for query in QUERIES}
     for quantization, error in (("none", 1e-3), ("int8", 0.15)):
         llm = LLM(RERANKER, quantization=quantization)
-        for query in QUERIES:
-            theirs = oracle.predict([(query, each) for each in PASSAGES if each])
-            documents = [each for each in PASSAGES if each]
-            ours = scores(llm.score(query, documents, truncate_prompt_tokens=-1))
+        for query, theirs in expected.items():
+            ours = scores(llm.score(query, PASSAGES, truncate_prompt_tokens=-1))
             np.testing.assert_allclose(ours, theirs, atol=error)
             assert_same_ranking(ours, theirs, error)
 

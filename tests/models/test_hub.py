@@ -176,3 +176,35 @@ def test_a_refusal_gives_its_reason_and_the_remedy(found, find, name, reason):
     message = found[f"{find} {name}"]
     assert reason in message
     assert "HF_TOKEN" in message
+
+
+MANAGE = """
+import json, sys
+from tests.support.commands import as_json, printed, refusal
+
+def names():
+    return [each["name"] for each in as_json("list")["models"]]
+
+seen = [names()]
+printed("pull", "team/m:Q8_0", "team/m:Q4_K_M", "team/plain")
+printed("size", "team/config-only", "--memory", "1GB")
+seen += [names(), printed("list")]
+seen += [refusal("remove", "team/m"), refusal("remove", "team/plain", "x/y")]
+printed("remove", "team/m:q8_0")
+seen.append(names())
+printed("remove", "team/m", "hf.co/team/plain")
+print(json.dumps([*seen, names()]))
+"""
+
+
+def test_models_are_pulled_listed_and_removed(tiny, tmp_path):
+    files = {file.name: file.read_bytes() for file in tiny.iterdir()}
+    files |= {"m-Q8_0.gguf": b"eight", "m-Q4_K_M.gguf": b"four"}
+    empty, pulled, listing, vague, absent, fewer, none = fetch(files, tmp_path, program=MANAGE)
+    assert empty == none == []
+    assert pulled == ["team/m:Q4_K_M", "team/m:Q8_0", "team/plain"]
+    assert all(name in listing for name in pulled)
+    assert vague == "name one of team/m:Q4_K_M, team/m:Q8_0"
+    assert "x/y is not in" in absent
+    assert fewer == ["team/m:Q4_K_M", "team/plain"]
+    assert [each.name for each in tmp_path.glob("hub/models--*")] == ["models--team--config-only"]

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from benchmarks.fidelity import log_softmax
 from headway import SamplingParams
@@ -22,10 +23,12 @@ from headway.backends.reference import executor as reference_executor
 from headway.backends.reference.sampling import draw, sample
 from headway.core.sequence import Draft
 from headway.core.step import DRAW
+from headway.models.families import build_program
 from headway.weights.source import open_checkpoint
 from tests.support.accuracy import EVERY_EXPERT, REROUTED, assert_errors_within, with_every_expert
 from tests.support.checkpoints import FAMILIES, WIDE, WIDE_MIXTURE, write_checkpoint
 from tests.support.compressed import write_mixed_folder
+from tests.support.encoders import cosines
 from tests.support.engines import engine_of, random_prompt, reference
 from tests.support.gguf_blocks import write_mixed_gguf
 from tests.support.recording import Recorder
@@ -260,3 +263,28 @@ def test_each_instruction_set_agrees_with_the_reference_and_itself(replay, recor
         assert_errors_within(errors, CASES[name].mean, CASES[name].worst, instruction_set)
         # The two long prompts are the same, and were cut into different chunks.
         assert by_request["0-0"] == by_request["3-0"] != []
+
+
+@pytest.mark.parametrize(("quantization", "least"), [("none", 0.99999), ("int8", 0.999)])
+def test_an_encoder_agrees_with_transformers_whole_and_in_pieces(
+    replay, embedder, quantization, least, monkeypatch
+):
+    inputs = [[token % 301 for token in range(7, 7 + length)] for length in (1, 17, 200, 66)]
+    oracle = transformers.AutoModel.from_pretrained(embedder)
+    with torch.no_grad():
+        expected = np.stack([oracle(torch.tensor([each]))[0][0].mean(0) for each in inputs])
+    recorder, checkpoint = Recorder(), open_checkpoint(embedder)
+    monkeypatch.setattr(packing, "_native", recorder.module)
+    lower(packing.Packing(build_program(checkpoint.config), checkpoint, quantization, ""))
+    recorder.encoder()
+    tokens = [token for each in inputs for token in each]
+    for ends in ([len(tokens)], [*range(5, len(tokens), 37), len(tokens)]):
+        recorder.start(tokens, [0] * len(tokens), list(map(len, inputs)), [0] * len(inputs))
+        for end in ends:
+            recorder.advance(end)
+        recorder.result()
+    (command, build), script = replay, "\n".join(recorder.lines)
+    for name in build.instruction_sets:
+        outputs = [run(*command, name, str(n), input=script) for n in build.threads]
+        (line,) = {line for output in outputs for line in output.splitlines()}
+        assert cosines(np.float32(line.split()).reshape(expected.shape), expected).min() > least

@@ -116,7 +116,7 @@ def test_metrics_and_the_dashboard_cover_each_model(application):
     before = application.metric("vllm:prompt_tokens_total", model_name="embedder")
     assert application.embed(["the keys", "of"]).status == 200
     assert application.metric("vllm:prompt_tokens_total", model_name="embedder") == before + 7
-    assert 0 < application.metric("headway:memory_taken_bytes")
+    assert application.metric("headway:memory_taken_bytes") > 0
     state = application.ask("/dashboard/state?replica=2").json
     assert [row["model"] for row in state["models"]] == ["chat", "embedder", "reranker"]
     assert (state["model"], state["chat_model"]) == ("embedder", "chat")
@@ -146,7 +146,7 @@ def test_a_fleet_file_gives_each_model_its_name_and_options(tiny, embedder, tmp_
 
 @pytest.mark.slow
 def test_with_room_for_two_of_three_real_models_memory_stays_within_the_budget(tmp_path):
-    budget, rng = 1500 * 2**20, random.Random(0)
+    budget, rng = 1400 * 2**20, random.Random(0)
     flags = (E5, MULTILINGUAL, "--max-memory", budget, "--max-model-len", 1024)
     with process_server(SMOL, tmp_path / "log", *flags) as server, ThreadPoolExecutor(8) as pool:
         assert len(loaded(server)) == 2

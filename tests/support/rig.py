@@ -38,18 +38,33 @@ class LinearCost:
         pass
 
 
+class Clock:
+    now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
 class Rig(Observer):
-    def __init__(self, pool=None, **limits):
-        self.now = 0.0
+    def __init__(self, pool=None, clock=None, accounts=None, **limits):
+        self.clock = clock or Clock()
         self.config = SchedulerConfig(**DEFAULTS | limits)
-        self.scheduler = Scheduler(self.config, LinearCost(), pool)
-        self.engine = Engine(self.scheduler, self, lambda: self.now)
+        self.scheduler = Scheduler(self.config, LinearCost(), pool, accounts)
+        self.engine = Engine(self.scheduler, self, self.clock)
         self.engine.observers.append(self)
         self.steps = []
         self._slots = Slots()
         self._pages = defaultdict(dict)
         self._after_guesses = {}
         self._ids = count()
+
+    @property
+    def now(self):
+        return self.clock.now
+
+    @now.setter
+    def now(self, moment):
+        self.clock.now = moment
 
     def on_step(self, step):
         self.steps.append(step)

@@ -221,3 +221,19 @@ def test_a_refresh_leaves_a_selected_name_selected(browser, serve):
         place = page.locator(".request .end").get_attribute("style")
         expect(page.locator(".request .end")).not_to_have_attribute("style", place)
         assert page.evaluate("getSelection().toString()") == "somebody"
+
+
+@pytest.mark.parametrize("viewport", [PHONE, DESKTOP])
+def test_each_of_several_models_can_be_shown(browser, application, viewport):
+    with dashboard(browser, application, viewport) as page:
+        load(page)
+        expect(page.locator("#models .name")).to_have_text(["chat", "embedder", "reranker"])
+        page.get_by_role("link", name="embedder").click()
+        expect(page.locator("#model")).to_have_text("embedder")
+        assert application.embed(["the keys"] * 99).status == 200
+        expect(page.locator("#timeline .request").first).to_be_visible()
+        expect(page.locator("#series")).not_to_contain_text("Between tokens")
+        assert page.locator("#models td").evaluate_all(UNREADABLE) == []
+        with page.expect_response("**/chat/completions") as answered:
+            say(page, "hi")
+        assert answered.value.ok

@@ -13,7 +13,7 @@ from headway.sizing.describe import Holding, read_spec
 from headway.weights.source import find_config
 
 # Python and the server's libraries; and for each token of a vocabulary, the tokenizer's tables.
-_PROCESS_BYTES, _TOKEN_BYTES = 160 * 2**20, 1200
+_PROCESS_BYTES, _TOKEN_BYTES = 80 * 2**20, 1200
 
 
 class Member(NamedTuple):

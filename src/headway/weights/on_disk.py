@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -58,7 +59,9 @@ def remove_from_disk(model: OnDisk) -> int:
     assert cache
     (repo,) = (each for each in cache.repos if each.cache_id == f"model/{model.repo}")
     if len(list(_models_of(repo))) == 1:
-        strategy = cache.delete_revisions(*(each.commit_hash for each in repo.revisions))
+        # A copy of a repository has the same commits, so the search is kept to this one.
+        own = replace(cache, repos=frozenset([repo]))
+        strategy = own.delete_revisions(*(each.commit_hash for each in repo.revisions))
     else:
         strategy = cache.delete_files(*model.files)
     strategy.execute()

@@ -17,7 +17,7 @@ _KINDS = ("full", "sliding", "recurrent")
 _KIND_NAMES = ("full KV", "sliding KV", "recurrent")
 
 
-def charts(config: SchedulerConfig, window: list[Second | None]) -> list[Json]:
+def charts(config: SchedulerConfig, window: list[Second | None], is_encoder: bool) -> list[Json]:
     seconds = list(filter(None, window))
 
     def line(name: str, colour: str, style: str, read: Reading, idle: float | None = None) -> Json:
@@ -60,17 +60,21 @@ def charts(config: SchedulerConfig, window: list[Second | None]) -> list[Json]:
     gap_budget = line("budget", "limit", "dashes", lambda s: 1000 * s.gap_budget, usual_gap)
     guessed = sum(second.guessed for second in seconds)
     batch = line("requests in a step", "decode", "area", lambda s: _mean(s.batch), 0)
-    return [
-        latency("Queue time", "waiting", "queue", budget(1000 * (config.queue_timeout or 0))),
-        latency("First token", "prefill", "first_token", budget(1000 * (config.ttft_budget or 0))),
-        latency("Between tokens", "decode", "gap", [gap_budget]),
-        chart(
-            "Throughput",
-            number(last.tokens, "tokens/s"),
-            "now",
-            [line("generated", "decode", "area", attrgetter("tokens"), 0)],
-        ),
+    first, counted = ("Answer", "read") if is_encoder else ("First token", "generated")
+    queue = latency("Queue time", "waiting", "queue", budget(1000 * (config.queue_timeout or 0)))
+    wait = latency(first, "prefill", "first_token", budget(1000 * (config.ttft_budget or 0)))
+    tokens = line(counted, "decode", "area", attrgetter("tokens"), 0)
+    load = [
+        chart("Throughput", number(last.tokens, "tokens/s"), "now", [tokens]),
         chart("Batch size", number(_mean(last.batch) or 0), "now", [batch]),
+    ]
+    if is_encoder:
+        return [queue, wait, *load]
+    return [
+        queue,
+        wait,
+        latency("Between tokens", "decode", "gap", [gap_budget]),
+        *load,
         chart(
             "Pool in use",
             number(100 * sum(last.held) / config.pages, "%"),

@@ -96,7 +96,7 @@ def snapshot(model: Running, history: History, refusals: Mapping[str, int]) -> J
         "limits": limits(model, history, now),
         "throughput": _throughput(window),
         "timeline": timeline(engine.scheduler, history, now),
-        "charts": charts(engine.scheduler.config, window),
+        "charts": charts(engine.scheduler.config, window, model.program.is_encoder),
         "tenants": _tenants(served),
         "refusals": refusal_shares(refusals),
     }
