@@ -114,10 +114,12 @@ def test_size_counts_the_bytes_that_the_server_holds(tmp_path, quantization):
     assert sized["weight_bytes"] == native(file, quantization=quantization)._model.weight_bytes
 
 
-def test_size_counts_a_byte_a_weight_on_a_gpu(mixed):
-    weights = sum(matrix.size for matrix in native(mixed)._model.program.matrices)
-    sized = as_json("size", mixed, "--hardware", "rtx-4090")
-    assert sized["weight_bytes"] == pytest.approx(weights, rel=0.02)
+@pytest.mark.parametrize(("kind", "bits"), [("Q4_K", 4.75), ("IQ3_S", 8)])
+def test_on_a_gpu_size_counts_a_byte_a_weight_only_without_a_kernel(tmp_path, kind, bits):
+    file = write_mixed_gguf(tmp_path, [kind])
+    weights = sum(matrix.size for matrix in native(file)._model.program.matrices)
+    sized = as_json("size", file, "--hardware", "rtx-4090")
+    assert sized["weight_bytes"] == pytest.approx(weights * bits / 8, rel=0.02)
 
 
 @pytest.mark.parametrize("damaged", ["blk.0.ffn_norm.weight", "blk.1.ffn_down.weight"])

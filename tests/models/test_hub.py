@@ -197,6 +197,7 @@ print(json.dumps([*seen, names()]))
 """
 
 
+@pytest.mark.slow
 def test_models_are_pulled_listed_and_removed(tiny, tmp_path):
     files = {file.name: file.read_bytes() for file in tiny.iterdir()}
     files |= {"m-Q8_0.gguf": b"eight", "m-Q4_K_M.gguf": b"four"}

@@ -90,6 +90,7 @@ def test_a_pause_that_doubles_a_short_step_is_not_replayed_on_a_long_one():
     assert 1.02 < max(noise.take(0.2) for _ in range(200)) < 1.1
 
 
+@pytest.mark.slow
 def test_calibrate_then_plan_then_verify_on_a_real_server(tiny, tmp_path, short_trials):
     profile = tmp_path / "profile.json"
     fitted = as_json("calibrate", tiny, "-o", profile, "--seconds", 4, "--quantization", "int8")

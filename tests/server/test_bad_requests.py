@@ -119,7 +119,7 @@ def test_an_oversized_body_is_refused_before_it_is_sent(server):
 def test_other_routes(server):
     assert_refused(server.ask("/detokenize", {"tokens": [OUTSIDE]}), 400, "tokens")
     assert_refused(server.ask("/tokenize", {}), 400, "prompt")
-    assert_refused(server.ask("/v1/embeddings", {}), 404, "Embeddings are not supported")
+    assert_refused(server.ask("/v1/images/edits", {}), 404, "Images are not supported")
     assert_refused(server.ask("/v1/completions"), 405, "GET")
 
 

@@ -47,8 +47,10 @@ def test_the_description_is_valid_and_has_every_route_of_the_api(server):
     schemathesis.openapi.from_dict(described).validate()
     for path, methods in described["paths"].items():
         answer = server.ask(path.format(model="test"), {} if "post" in methods else None)
-        assert answer.status == (400 if "post" in methods else 200)
-    assert len(described["paths"]) == 11
+        # To Ollama, an empty request is valid.
+        is_refused = "post" in methods and path not in ("/api/chat", "/api/generate", "/api/show")
+        assert answer.status == (400 if is_refused else 200), path
+    assert len(described["paths"]) == 23
 
 
 @pytest.mark.slow

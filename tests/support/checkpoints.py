@@ -126,6 +126,7 @@ FAMILIES = {
         "norm_topk_prob": False,
         **_HYBRID,
         **_SHARED_EXPERT,
+        "linear_key_head_dim": 35,
     },
     "gemma4": _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "small gemma4": _GEMMA4

@@ -133,6 +133,7 @@ def test_graphs_gain_only_while_launching_takes_longer_than_the_work():
     assert small[-1] == 1 == max(large)
 
 
+@pytest.mark.slow
 def test_load_defends_the_plans_batch_and_shows_a_bench_result(server):
     prompt, reply = LOAD[1::2]
     lengths = {"prompt_from": prompt, "prompt_to": prompt, "reply_from": reply, "reply_to": reply}
@@ -159,6 +160,7 @@ def test_an_overloaded_run_from_an_earlier_release_is_drawn_at_the_rate_offered(
     assert dots["x"] == [pytest.approx(40, rel=0.03)]
 
 
+@pytest.mark.slow
 def test_capacity_is_the_plans_and_does_not_fall_as_the_budget_loosens(tmp_path):
     (tmp_path / "profile").write_text(json.dumps(shipped("profile")))
     load = ["--prompt-tokens", "16-96", "--reply-tokens", "8-48", "--ttft-budget-ms", 2000]

@@ -135,7 +135,7 @@ def size(
         quantization=options.quantization,
         kv_cache_dtype=options.kv_cache_dtype,
         block_size=options.block_size,
-        max_model_len=options.context,
+        max_model_len=options.context and max(2, options.context),
     )
     wanted = wanted_models(models, config, flags)
     check_writable(output.html, config, *(each.source for each in wanted))
