@@ -64,8 +64,11 @@ AttentionPlan::AttentionPlan(const Batch& batch, bool selected, int cache_group,
   std::vector<AttentionTask> whole;
   for (const Run& run : runs) {
     const int end = run.start + run.tokens;
+    const int* ends = batch.two_way_ends(*run.span, cache_group);
     for (int head = 0; head < cache.heads; ++head) {
       const auto cut = [&](int from, int to) {
+        const int* own_ends = ends ? ends + (from - run.span->start) : nullptr;
+        const int seen = ends ? own_ends[to - from - 1] : to;
         return AttentionTask{.tiles = run.span->kv[cache_group].tiles.data(),
                              .dropped_tiles = run.span->kv[cache_group].dropped,
                              .head = head,
@@ -73,8 +76,9 @@ AttentionPlan::AttentionPlan(const Batch& batch, bool selected, int cache_group,
                              .first_row = run.first_row + from - run.start,
                              .first_position = from,
                              .tokens = to - from,
+                             .ends = own_ends,
                              .first_segment = cache.first_visible(from) / kSegmentTokens,
-                             .end_segment = ceil_div(to, kSegmentTokens)};
+                             .end_segment = ceil_div(seen, kSegmentTokens)};
       };
       // A few tokens, such as a stream's guesses, stay together to save the job that stores.
       if (run.tokens <= std::max(task_tokens, std::min(kTaskQueries / group, kMostSplitTokens))) {

@@ -33,10 +33,16 @@ Batch::Batch(const StepInput& step, Slots& slots, int vocabulary, const PoolShap
     }
   }
   add_outputs(step, vocabulary);
+  add_images(step.images);
 }
 
 Batch::Batch(const EncoderInput& input, int vocabulary, EncoderLimits limits)
-    : tokens(input.tokens), segments(input.segments) {
+    : tokens(input.tokens),
+      coordinates(input.coordinates),
+      encoder_input(&input),
+      segments(input.segments) {
+  require(input.pixels.size() == tokens.size() * limits.patch_bytes,
+          "the pixels do not fit the model");
   require(!tokens.empty() && tokens.size() <= kMaxRows, "the inputs' size is out of range");
   require(all_below(tokens, vocabulary), "a token is outside the vocabulary");
   require(segments.size() == tokens.size() && all_below(input.segments, limits.segments),
@@ -124,6 +130,35 @@ void Batch::add_outputs(const StepInput& step, int vocabulary) {
     require(8 * std::ssize(bits) >= vocabulary, "the mask is shorter than the vocabulary");
     outputs[output].allowed = bits.data();
   }
+}
+
+void Batch::add_images(const ImageRows& images) {
+  images_ = &images;
+  coordinates = images.coordinates;
+  require(coordinates.empty() || coordinates.size() == kAxes * tokens.size(),
+          "each row needs a position on each axis");
+  require(all_below(images.rows, static_cast<int>(tokens.size())),
+          "an image's row is out of range");
+  if (!images.rows.empty()) embeddings.resize(tokens.size());
+  for (size_t i = 0; i < images.rows.size(); ++i) {
+    const size_t width = images.values.size() / images.rows.size();
+    embeddings[images.rows[i]] = std::span(images.values).subspan(i * width, width);
+  }
+  if (images.ends.empty()) return;
+  require(images.ends.size() == tokens.size(), "each row needs an end");
+  for (const Span& span : spans) {
+    const int* ends = &images.ends[span.first_row];
+    for (int i = 0; i < span.tokens; ++i) {
+      const bool is_within = ends[i] > span.start + i && ends[i] <= span.start + span.tokens;
+      require(is_within && (i == 0 || ends[i] >= ends[i - 1]), "a row attends outside its chunk");
+    }
+  }
+}
+
+const int* Batch::two_way_ends(const Span& span, int group) const {
+  const bool is_two_way =
+      !images_->ends.empty() && std::ranges::count(images_->two_way_groups, group);
+  return is_two_way ? &images_->ends[span.first_row] : nullptr;
 }
 
 }  // namespace headway

@@ -16,6 +16,17 @@ struct PoolShape {
   bool shared;  // With other models.
 };
 
+constexpr int kAxes = 3;  // Time, height and width.
+
+// What a step needs beyond its tokens, if any of its sequences has images.
+struct ImageRows {
+  std::vector<int> rows;            // Those that an image fills.
+  std::vector<float> values;        // Their embeddings, end to end.
+  std::vector<int> coordinates;     // If given, each row's position on each axis.
+  std::vector<int> ends;            // If given, the position that each row attends up to...
+  std::vector<int> two_way_groups;  // ...in the layers of these cache groups.
+};
+
 // Its fields are those of `StepInput` in core/step.py, which describes them.
 struct StepInput {
   std::vector<std::vector<int>> table_changes;
@@ -29,6 +40,7 @@ struct StepInput {
   std::vector<int> top_logprobs;
   std::vector<std::pair<int, std::vector<uint8_t>>> masks;
   std::vector<int> guesses;
+  ImageRows images = {};
 };
 
 // Whole inputs to an encoder, end to end.
@@ -37,12 +49,18 @@ struct EncoderInput {
   std::vector<int> segments;  // For each token, which text of a pair it belongs to.
   std::vector<int> lengths;
   std::vector<int> unpooled;  // For each input, how many of its first tokens pooling leaves out.
+  // A vision tower's one input has a row for each patch.
+  std::vector<uint8_t> pixels = {};
+  std::vector<int> coordinates = {};
+  int grid[kAxes] = {};
 };
 
 // The sizes of an encoder's tables.
 struct EncoderLimits {
   int positions = 1 << 30;
   int segments = 1 << 30;
+  int coordinates = 1 << 12;
+  int patch_bytes = 0;  // Only a vision tower has any.
 };
 
 struct Output {
@@ -86,7 +104,13 @@ struct Batch {
   // Each input is a span with no slot.
   Batch(const EncoderInput& input, int vocabulary, EncoderLimits limits);
 
+  // For each of a span's rows, the position that it attends up to. Null for causal attention.
+  const int* two_way_ends(const Span& span, int group) const;
+
   const std::vector<int>& tokens;
+  std::span<const int> coordinates;
+  const EncoderInput* encoder_input = nullptr;
+  std::vector<std::span<const float>> embeddings;  // For each row, if an image fills any.
   std::span<const int> segments;
   std::vector<int> positions;
   std::vector<Span> spans;
@@ -97,6 +121,9 @@ struct Batch {
   void add_tiles(int group, const KvCache& cache, int page_tokens);
   void add_states(int group, const StepInput& step);
   void add_outputs(const StepInput& step, int vocabulary);
+  void add_images(const ImageRows& images);
+
+  const ImageRows* images_ = nullptr;
 };
 
 }  // namespace headway

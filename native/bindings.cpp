@@ -86,6 +86,24 @@ void start_encoding(Encoder& encoder, Ids tokens, Ids segments, Ids lengths, Ids
   encoder.start({std::move(tokens), std::move(segments), std::move(lengths), std::move(unpooled)});
 }
 
+template <class T>
+using Array = nb::ndarray<const T, nb::c_contig, nb::device::cpu>;
+
+template <class T>
+std::vector<T> copy_of(const Array<T>& array) {
+  return {array.data(), array.data() + array.size()};
+}
+
+void start_image(Encoder& encoder, const Array<uint8_t>& pixels, int height, int width) {
+  encoder.start_image(copy_of(pixels), height, width);
+}
+
+void add_images(StepInput& step, Ids rows, const Array<float>& values, Ids coordinates, Ids ends,
+                Ids two_way_groups) {
+  step.images = {std::move(rows), copy_of(values), std::move(coordinates), std::move(ends),
+                 std::move(two_way_groups)};
+}
+
 }  // namespace
 
 NB_MODULE(_native, m) {
@@ -103,7 +121,7 @@ NB_MODULE(_native, m) {
   nb::class_<Sampling>(m, "Sampling")
       .def(nb::init<float, int, float, float, float, float, float,
                     std::vector<std::pair<int, float>>, uint64_t, int, int, Ids>());
-  nb::class_<StepInput>(m, "StepInput").def("__init__", make_step);
+  nb::class_<StepInput>(m, "StepInput").def("__init__", make_step).def("add_images", add_images);
 
   nb::class_<Runner>(m, "Runner")
       .def(nb::init<Model&, Ids, int, bool, bool>(), nb::keep_alive<1, 2>())
@@ -121,6 +139,8 @@ NB_MODULE(_native, m) {
   nb::class_<Encoder>(m, "Encoder")
       .def(nb::init<Model&>(), nb::keep_alive<1, 2>())
       .def("start", start_encoding)
+      .def("start_image", start_image)
+      .def("advance_stages", &Encoder::advance_stages, nb::call_guard<nb::gil_scoped_release>())
       .def("advance", &Encoder::advance, nb::call_guard<nb::gil_scoped_release>())
       .def("result", [](const Encoder& encoder) { return as_bytes(encoder.result()); })
       .def("take_profile", take_profile<Encoder>);

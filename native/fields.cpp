@@ -110,7 +110,10 @@ BiasedMatrix Fields::biased_matrix(const std::string& name) {
 
 Rotary Fields::rotary(const std::string& name) {
   const auto frequencies = optional(name + ".frequencies", &Fields::floats);
-  return model_.rotary({frequencies.value_or(std::vector<float>()), number(name + ".scale")});
+  const auto axes = optional(name + ".axes", &Fields::floats).value_or(std::vector<float>());
+  return model_.rotary({frequencies.value_or(std::vector<float>()),
+                        number(name + ".scale"),
+                        {axes.begin(), axes.end()}});
 }
 
 }  // namespace headway

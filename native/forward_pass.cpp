@@ -86,7 +86,8 @@ void ForwardPass::lay_out(const Batch& batch) {
   }
   outputs_.assign(batch.outputs.size(), {});
   for (size_t i = 0; i < buffers_.size(); ++i) {
-    buffers_[i] = reserve_clean_rows(buffer_memory_[i], rows_, model_.widths_[i]);
+    const int side = i < model_.first_merged_buffer_ ? 1 : model_.merged_side_;
+    buffers_[i] = reserve_clean_rows(buffer_memory_[i], rows_ / (side * side), model_.widths_[i]);
   }
   for (size_t i = 0; i < rotary_tables_.size(); ++i) {
     rotary_tables_[i] = tabulate(model_.rotaries_[i], rotary_memory_[i]);
@@ -126,7 +127,8 @@ Rows ForwardPass::tabulate(const RotaryTable& rotary, Scratch& memory) {
   const Rows table = reserve_rows(memory, rows_, 2 * pairs);
   queue_rows([this, &rotary, table, pairs](int row, int) {
     for (int i = 0; i < pairs; ++i) {
-      const float angle = batch_->positions[row] * rotary.frequencies[i];
+      const int place = rotary.axes.empty() ? position(row) : coordinate(row, rotary.axes[i]);
+      const float angle = place * rotary.frequencies[i];
       table[row][i] = rotary.scale * std::cos(angle);
       table[row][pairs + i] = rotary.scale * std::sin(angle);
     }

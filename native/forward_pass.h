@@ -58,6 +58,15 @@ class ForwardPass {
   int first_row() const { return first_row_; }
   int token(int row) const { return batch_->tokens[first_row_ + row]; }
   int position(int row) const { return batch_->positions[first_row_ + row]; }
+  int coordinate(int row, int axis) const {
+    return batch_->coordinates.empty() ? position(row)
+                                       : batch_->coordinates[kAxes * (first_row_ + row) + axis];
+  }
+  // What an image puts in this row, if any does.
+  std::span<const float> embedding(int row) const {
+    return batch_->embeddings.empty() ? std::span<const float>()
+                                      : batch_->embeddings[first_row_ + row];
+  }
 
   Rows all_rows(Buffer buffer) const { return buffers_[buffer.index]; }
   Rows operator[](Buffer buffer) const { return all_rows(buffer).from(first_row_); }
@@ -104,6 +113,8 @@ class ForwardPass {
   float* stage_memory(size_t floats) { return stage_memory_.reserve<float>(floats); }
   // From here on there is one row for each span.
   void keep_span_rows() { rows_ = static_cast<int>(batch_->spans.size()); }
+  // From here on there is one row for each run of this many.
+  void merge_rows(int count) { first_row_ /= count, rows_ /= count; }
   // From here on the step keeps only the rows that yield an output, and only in these buffers.
   void select_output_rows(const std::vector<Buffer>& buffers);
   void sample(Rows in, const Matrix& head, float soft_cap);

@@ -55,6 +55,8 @@ struct AttentionLayer {
 // Consecutive tokens of one sequence, for one KV head.
 struct AttentionTask {
   int segments() const { return end_segment - first_segment; }
+  // The position that one of its tokens attends up to.
+  int end(int token) const { return ends ? ends[token] : first_position + token + 1; }
   // A tile that has left the window is never weighed, so the first that is left stands in for it.
   int tile(int index) const { return tiles[std::max(0, index - dropped_tiles)]; }
 
@@ -65,6 +67,7 @@ struct AttentionTask {
   int first_row;
   int first_position;
   int tokens;
+  const int* ends = nullptr;  // Set if an image's tokens see later ones.
   int first_segment = 0;
   int end_segment = 0;
   bool stores = false;        // The task writes its own keys and values first.

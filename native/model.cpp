@@ -33,6 +33,9 @@ Buffer Model::buffer(const std::string& name, int width) {
 
 Rotary Model::rotary(const RotaryTable& table) {
   require(table.frequencies.size() <= kMaxWidth / 2, "there are too many rotary frequencies");
+  require(table.axes.empty() ||
+              (table.axes.size() == table.frequencies.size() && all_below(table.axes, kAxes)),
+          "each rotary frequency needs an axis");
   const auto index = std::find(rotaries_.begin(), rotaries_.end(), table) - rotaries_.begin();
   if (index == std::ssize(rotaries_)) rotaries_.push_back(table);
   return {static_cast<int>(index), static_cast<int>(table.frequencies.size())};
@@ -99,6 +102,13 @@ void Model::complete() {
 
 EncoderLimits& Model::encoder_limits() {
   return encoder_limits_ ? *encoder_limits_ : encoder_limits_.emplace();
+}
+
+void Model::merge_patches(int side) {
+  require(encoder_limits().patch_bytes > 0 && side > 0 && side <= 32, "there are no such patches");
+  select_rows();
+  merged_side_ = side;
+  first_merged_buffer_ = widths_.size();
 }
 
 void Model::complete_encoder(Buffer result) {

@@ -15,6 +15,7 @@ struct RotaryTable {
 
   std::vector<float> frequencies;
   float scale;
+  std::vector<int> axes;  // If given, the axis whose position turns each pair.
 };
 
 struct KvShape {
@@ -64,6 +65,8 @@ class Model {
   // For ops that only an encoder can have.
   EncoderLimits& encoder_limits();
   void complete_encoder(Buffer result);
+  // Buffers that are first named after this have one row for each square of patches.
+  void merge_patches(int side);
 
  private:
   friend class Encoder;
@@ -95,6 +98,8 @@ class Model {
   int vocabulary_ = 0;
   std::optional<EncoderLimits> encoder_limits_;
   std::optional<Buffer> encoder_result_;
+  int merged_side_ = 1;
+  size_t first_merged_buffer_ = SIZE_MAX;
   bool selected_ = false;
   bool complete_ = false;
 };

@@ -1,6 +1,7 @@
 import os
 import shutil
 from contextlib import ExitStack
+from functools import cache
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HEADWAY_SKIP_CHECK"] = "1"
@@ -19,6 +20,7 @@ from tests.support.checkpoints import SMOL, write_checkpoint
 from tests.support.encoders import write_encoder
 from tests.support.servers import shared_server, thread_server
 from tests.support.tools import write_marked_checkpoint
+from tests.support.vision import write_seeing
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -42,6 +44,12 @@ def embedder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def reranker(tmp_path_factory):
     return write_encoder(tmp_path_factory.mktemp("reranker"), scores=True)
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """Gives the folder of a family's model with a vision tower."""
+    return cache(lambda name: write_seeing(tmp_path_factory.mktemp("seeing"), name))
 
 
 @pytest.fixture

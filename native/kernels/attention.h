@@ -50,7 +50,7 @@ struct Visible {
 // The tiles of one segment. Entries past the last repeat it, so whole register tiles can be read.
 struct Segment {
   Segment(const AttentionLayer& layer, const AttentionTask& task, int index) {
-    const int last = (task.first_position + task.tokens - 1) / kTileTokens;
+    const int last = (task.end(task.tokens - 1) - 1) / kTileTokens;
     for (int i = 0; i < kSegmentTiles; ++i) {
       const int tile = task.tile(std::min(index * kSegmentTiles + i, last));
       tiles[i] = layer.cache->tile(layer.layer, task.head, tile);
@@ -203,7 +203,7 @@ struct Queries {
   Visible visible(int query, int segment) const {
     const int position = task.first_position + query / group, base = segment * kSegmentTokens;
     const int first = std::max(0, cache.first_visible(position) - base);
-    const int end = std::min(position + 1 - base, kSegmentTokens);
+    const int end = std::min(task.end(query / group) - base, kSegmentTokens);
     return first < end ? Visible{first, end} : Visible{};
   }
 

@@ -81,6 +81,45 @@ class Scale : public RowOp {
   float factor_;
 };
 
+class Clamp : public RowOp {
+ public:
+  Clamp(Fields& fields, Model&)
+      : source_(fields.buffer("source")),
+        target_(fields.buffer("target")),
+        least_(fields.padded_floats("least", 1)[0]),
+        most_(fields.padded_floats("most", 1)[0]) {
+    require(target_.width == source_.width && least_ <= most_,
+            "the clamp does not fit its buffers");
+  }
+
+ private:
+  void run_row(const ForwardPass& pass, int row, float*) const override {
+    const float* in = pass[source_][row];
+    float* out = pass[target_][row];
+    for (int i = 0; i < source_.width; ++i) out[i] = std::clamp(in[i], least_, most_);
+  }
+
+  Buffer source_, target_;
+  float least_, most_;
+};
+
+class Standardize : public RowOp {
+ public:
+  Standardize(Fields& fields, Model&)
+      : buffer_(fields.buffer("buffer")),
+        means_(fields.padded_floats("means", buffer_.width)),
+        factors_(fields.padded_floats("factors", buffer_.width)) {}
+
+ private:
+  void run_row(const ForwardPass& pass, int row, float*) const override {
+    float* x = pass[buffer_][row];
+    for (int i = 0; i < buffer_.width; ++i) x[i] = (x[i] - means_[i]) * factors_[i];
+  }
+
+  Buffer buffer_;
+  std::vector<float> means_, factors_;
+};
+
 class ScaleByPosition : public RowOp {
  public:
   ScaleByPosition(Fields& fields, Model& model)
@@ -105,6 +144,8 @@ class ScaleByPosition : public RowOp {
   int period_;
 };
 
+const Registration<Clamp> clamp("Clamp");
+const Registration<Standardize> standardize("Standardize");
 const Registration<Scale> scale_all("Scale");
 const Registration<ScaleByPosition> scale_by_position("ScaleByPosition");
 const Registration<ScaleRows> scale_rows("ScaleRows");

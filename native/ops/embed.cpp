@@ -10,7 +10,10 @@ class Embed : public RowOp {
       : table_(fields.matrix("table")),
         target_(fields.buffer("target")),
         scale_(fields.number("scale")),
-        accumulate_(fields.flag("accumulate")) {
+        accumulate_(fields.flag("accumulate")),
+        for_images_(fields.optional("for_images", &Fields::integer)) {
+    require(!for_images_ || (*for_images_ >= 0 && *for_images_ < table_.outputs),
+            "the token for images is outside the vocabulary");
     require(table_.inputs == target_.width && table_.parts.empty(),
             "the embedding does not fit its buffer");
     model.require_every_row();
@@ -22,7 +25,8 @@ class Embed : public RowOp {
   void run_row(const ForwardPass& pass, int row, float* entry) const override {
     float* out = pass[target_][row];
     const float scale = scale_;
-    pass.kernels().unpack(table_, pass.token(row), entry);
+    const bool is_replaced = for_images_ && !pass.embedding(row).empty();
+    pass.kernels().unpack(table_, is_replaced ? *for_images_ : pass.token(row), entry);
     if (!accumulate_) std::fill_n(out, target_.width, 0.0f);
     for (int i = 0; i < target_.width; ++i) out[i] += entry[i] * scale;
   }
@@ -31,6 +35,30 @@ class Embed : public RowOp {
   Buffer target_;
   float scale_;
   bool accumulate_;
+  std::optional<int> for_images_;
+};
+
+class PlaceImages : public Op {
+ public:
+  PlaceImages(Fields& fields, Model& model) : target_(fields.buffer("target")) {
+    model.require_every_row();
+  }
+
+  bool needs_rows_done() const override { return false; }
+
+  void run(ForwardPass& pass) const override {
+    if (pass.batch().embeddings.empty()) return;
+    for (const std::span<const float> embedding : pass.batch().embeddings) {
+      require(embedding.empty() || std::ssize(embedding) == target_.width,
+              "an image's embedding does not fit");
+    }
+    pass.queue_rows([this, &pass](int row, int) {
+      std::ranges::copy(pass.embedding(row), pass[target_][row]);
+    });
+  }
+
+ private:
+  Buffer target_;
 };
 
 class AppendHidden : public Op {
@@ -58,6 +86,7 @@ class AppendHidden : public Op {
 
 const Registration<AppendHidden> append_hidden("AppendHidden");
 const Registration<Embed> embed("Embed");
+const Registration<PlaceImages> place_images("PlaceImages");
 
 }  // namespace
 }  // namespace headway

@@ -91,7 +91,7 @@ def test_models_are_listed_and_described(application, client):
     [
         (lambda c: c.chat("llama3", HI), 404, "'llama3' does not exist"),
         (lambda c: c.chat("chat", HI, options={"mirostat": 2}), 400, "mirostat"),
-        (lambda c: c.chat("chat", [{**HI[0], "images": [b"\x89PNG"]}]), 400, "Images"),
+        (lambda c: c.chat("chat", [{**HI[0], "images": [b"\x89PNG"]}]), 400, "cannot see"),
         (lambda c: c.generate("chat", "a", context=[1]), 400, "context"),
         (lambda c: c.generate("chat", "a", suffix="b"), 400, "filling in"),
         (lambda c: c.generate("chat", keep_alive=0), 400, "unload"),

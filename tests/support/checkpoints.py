@@ -229,6 +229,13 @@ def write_checkpoint(folder, family="llama", dtype=torch.bfloat16, shard_size="1
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **deepcopy(AWKWARD | fields))
     model = transformers.AutoModelForCausalLM.from_config(config)
+    randomise(model, family)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    write_tokenizer(folder, byte_tokenizer())
+    return folder
+
+
+def randomise(model, family):
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):
             weight.data.uniform_(-5, 1)  # Slow decay, so that the state has a long memory.
@@ -248,9 +255,6 @@ def write_checkpoint(folder, family="llama", dtype=torch.bfloat16, shard_size="1
     for name, buffer in model.named_buffers():
         if name.endswith(("_bias", "layer_scalar")):
             buffer += 0.2 * torch.randn_like(buffer)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
-    write_tokenizer(folder, byte_tokenizer())
-    return folder
 
 
 def edit_json(path, **changes):

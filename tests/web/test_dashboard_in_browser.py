@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 from headway.server.keys import Keys
 from tests.support.browser import UNREADABLE, chromium, watched_tab
 from tests.support.servers import Answer, process_server, wait_until
+from tests.support.vision import photograph, saved
 
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=30_000)
@@ -237,3 +238,25 @@ def test_each_of_several_models_can_be_shown(browser, application, viewport):
         with page.expect_response("**/chat/completions") as answered:
             say(page, "hi")
         assert answered.value.ok
+
+
+def test_an_image_can_be_attached_only_for_a_model_that_sees(browser, server, serve, seeing):
+    with dashboard(browser, server) as page:
+        load(page)
+        expect(page.locator("#attach")).to_be_hidden()
+    seer = serve(seeing("qwen3.5"))
+    seer.will_say("A temple.")
+    with dashboard(browser, seer) as page:
+        load(page)
+        with page.expect_file_chooser() as chooser:
+            page.get_by_role("button", name="Image").click()
+        chooser.value.set_files(
+            {"name": "a.png", "mimeType": "image/png", "buffer": saved(photograph())}
+        )
+        expect(page.locator("#attach")).to_have_text("1 attached")
+        for count, text in enumerate(("What is it?", "Are you sure?"), 1):
+            say(page, text)
+            expect(page.locator(".turn.assistant")).to_have_text(["A temple."] * count)
+            await_reply(page)
+            assert len(seer.gate.plans[-1][0].request.images) == 1
+        expect(page.locator(".turn.user img")).to_be_visible()

@@ -22,7 +22,7 @@ from headway.weights.source import find_model, open_checkpoint
 
 _OPTIONS_SHOWN = ("device", "quantization", "kv_cache_dtype", "block_size", "enforce_eager")
 _NOT_FLAGS = (
-    *("Admission", "Records", "chat_template", "kv_cache_size", "max_num_batched_tokens"),
+    *("Admission", "Images", "Records", "chat_template", "kv_cache_size", "max_num_batched_tokens"),
     *("itl_budget_ms", "policy", "draft_model", "batching", "kv_layout", "enable_prefix_caching"),
 )
 

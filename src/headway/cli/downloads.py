@@ -1,5 +1,6 @@
 """`headway pull`, `list` and `remove`."""
 
+from contextlib import suppress
 from datetime import datetime
 from typing import Annotated
 
@@ -11,6 +12,7 @@ from headway.core.sizes import format_size
 from headway.web.sheet import Sheet, Table
 from headway.weights.on_disk import find_on_disk, models_on_disk, remove_from_disk
 from headway.weights.source import find_model
+from headway.weights.tower_files import find_projector
 
 Names = Annotated[
     list[str], typer.Argument(metavar="MODEL...", help="Each a Hugging Face name, or REPO:QUANT.")
@@ -23,7 +25,11 @@ def pull(
 ) -> None:
     """Download models into Hugging Face's cache, unless they are there."""
     for model in models:
-        print(f"{model} is at {find_model(model, revision)}")
+        path = find_model(model, revision)
+        if path.is_file():
+            with suppress(ModelError):  # Most models have no vision tower.
+                find_projector(path)
+        print(f"{model} is at {path}")
 
 
 def list_models(

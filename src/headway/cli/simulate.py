@@ -16,7 +16,7 @@ from headway.workloads.options import WorkloadOptions, make_workload
 
 @flags_for("output")
 @flags_for("hardware")
-@flags_for("options", "Records", "chat_template", "device")
+@flags_for("options", "Images", "Records", "chat_template", "device")
 @flags_for("load")
 def simulate(
     *,

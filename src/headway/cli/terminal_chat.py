@@ -2,11 +2,14 @@
 
 import asyncio
 import json
+import mimetypes
 import re
 import sys
 import time
+from base64 import b64encode
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 
 import aiohttp
 from rich.console import Console
@@ -16,7 +19,10 @@ from headway.loadtest.client import Endpoint, first_model
 from headway.web.sheet import number
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_HELP = "/clear forgets the conversation, Ctrl-C stops a reply, and /exit or Ctrl-D leaves."
+_HELP = (
+    "/image FILE adds a picture to your next message, /clear forgets the conversation, Ctrl-C "
+    "stops a reply, and /exit or Ctrl-D leaves."
+)
 
 
 def _harmless(text: object) -> str:
@@ -31,13 +37,24 @@ def _lines() -> Iterator[str]:
             yield line
 
 
+def _image_part(name: str) -> dict[str, object]:
+    path = Path(name.strip(" '\"")).expanduser()  # A file that is dragged in may be quoted.
+    try:
+        encoded = b64encode(path.read_bytes()).decode()
+    except OSError as error:
+        raise OptionError(f"cannot read {path}: {error.strerror}") from error
+    kind = mimetypes.guess_type(path)[0] or "image/png"
+    return {"type": "image_url", "image_url": {"url": f"data:{kind};base64,{encoded}"}}
+
+
 class TerminalChat:
     def __init__(
         self, endpoint: Endpoint, system: str | None, settings: Mapping[str, float]
     ) -> None:
         self._endpoint, self._settings = endpoint, settings
         self._opening = [{"role": "system", "content": system}] if system else []
-        self._messages = list(self._opening)
+        self._messages: list[Mapping[str, object]] = list(self._opening)
+        self._images: list[dict[str, object]] = []
         self._notes = Console(
             stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True
         )
@@ -48,10 +65,15 @@ class TerminalChat:
         self._notes.print(f"{_harmless(model)}. {_HELP}", style="dim")
         for line in filter(None, _lines()):
             if line == "/clear":
-                self._messages = list(self._opening)
+                self._messages, self._images = list(self._opening), []
                 continue
-            asked, self._reply = {"role": "user", "content": line}, ""
+            content = [*self._images, {"type": "text", "text": line}] if self._images else line
+            asked, self._reply = {"role": "user", "content": content}, ""
             try:
+                if line.startswith("/image "):
+                    self._images.append(_image_part(line.removeprefix("/image ")))
+                    continue
+                self._images = []
                 self._notes.print(asyncio.run(self._ask(model, asked)), style="dim")
             except KeyboardInterrupt:
                 self._notes.print("\nStopped.", style="dim")
@@ -66,7 +88,7 @@ class TerminalChat:
         async with self._endpoint.session() as http:
             return await first_model(http, self._endpoint)
 
-    async def _ask(self, model: str, asked: Mapping[str, str]) -> str:
+    async def _ask(self, model: str, asked: Mapping[str, object]) -> str:
         url = f"{self._endpoint.root}/v1/chat/completions"
         body = {"model": model, "messages": [*self._messages, asked], **self._settings}
         body |= {"stream": True, "stream_options": {"include_usage": True}}

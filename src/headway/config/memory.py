@@ -27,7 +27,8 @@ class Claim(NamedTuple):
     program: Program
     pooling: Pooling
     weights: int
-    guessing_pool: int = 0
+    companions: int = 0
+    """What a model that guesses, and a vision tower, take beyond their weights."""
 
     @property
     def footprint(self) -> Footprint:
@@ -47,7 +48,7 @@ class Claim(NamedTuple):
         routed = (op.choices.width * (op.downs[0].inputs + op.target.width) for op in mixtures)
         # The widest is there again, as it is prepared for a product and packed for attention.
         row = sum(widths) + 2 * max(widths) + 2 * max(routed, default=0)
-        return _FLOAT_BYTES * (rows * row + logits) + self.guessing_pool
+        return _FLOAT_BYTES * (rows * row + logits) + self.companions
 
     def pool_for(self, tokens: int) -> int:
         context = self.options.max_model_len or min(tokens, self.program.max_context)

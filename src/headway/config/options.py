@@ -53,6 +53,18 @@ class Options:
     )
     block_size: int = option(16, "Memory", "Tokens in a page.", 1, 2**16)
 
+    language_model_only: bool = option(False, "Images", "Leave the vision tower out.")
+    mmproj: Path | None = option(
+        None, "Images", "A GGUF file of the vision tower. Default: the one beside a GGUF model."
+    )
+    max_image_tokens: int = option(2048, "Images", "Larger pictures are shrunk to this.", 1, 16384)
+    allowed_media_domains: str | None = option(
+        None, "Images", "The hosts that images may be fetched from, with commas between."
+    )
+    allowed_local_media_path: Path | None = option(
+        None, "Images", "The folder that file:// addresses may read images from."
+    )
+
     max_num_seqs: int = option(64, "Scheduling", "Slots: most replies generated at once.", 1)
     max_num_batched_tokens: int = option(512, "Scheduling", "Most tokens in a step.", 1, 2**20)
     itl_budget_ms: float | None = option(

@@ -52,6 +52,29 @@ class Inputs:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Image:
+    """One input to a vision tower, a picture or a tile of one, with its place in a prompt."""
+
+    start: int
+    height: int
+    width: int
+    """These two count tokens."""
+    pixels: NDArray[np.uint8]
+    """Token by token, each of its patches in turn, a channel at a time."""
+    digest: bytes
+    two_way: bool = False
+    """Its tokens attend to each other, so a step cannot end among them."""
+
+    @property
+    def tokens(self) -> int:
+        return self.height * self.width
+
+    @property
+    def end(self) -> int:
+        return self.start + self.tokens
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Request:
     """Asks for one reply. The `n` choices of a prompt are `n` requests with the same array."""
 
@@ -70,3 +93,14 @@ class Request:
     """What the client expects much of the reply to be."""
     inputs: Inputs | None = None
     """If set, it asks an encoder for a row for each of these, and has no reply."""
+    images: tuple[Image, ...] = ()
+
+    def next_image(self, position: int) -> Image | None:
+        """The first that ends after this position."""
+        index = bisect_right(self.images, position, key=lambda image: image.end)
+        return self.images[index] if index < len(self.images) else None
+
+    def chunk_end(self, position: int) -> int:
+        """The first position from this one at which a step may end."""
+        image = self.next_image(position)
+        return image.end if image and image.two_way and image.start < position else position

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import count
 from typing import NamedTuple, Protocol
 
 from headway.core.errors import HeadwayError
@@ -155,7 +156,23 @@ class Sequence:
         return tokens
 
     def pages(self, first: int, end: int, size: int) -> Iterator[bytes]:
-        """The tokens of each of these pages, which hold `size` each."""
+        """What each of these pages holds: `size` tokens, and the digests of any images there."""
+        pages = self._token_pages(first, end, size)
+        if not self.request.images:
+            return pages
+        starts = count(first * size, size)
+        return (
+            page + self._digests(at, at + size) for page, at in zip(pages, starts, strict=False)
+        )
+
+    def _digests(self, start: int, end: int) -> bytes:
+        digests = b""
+        while (image := self.request.next_image(start)) and image.start < end:
+            digests += image.start.to_bytes(4) + image.digest
+            start = image.end
+        return digests
+
+    def _token_pages(self, first: int, end: int, size: int) -> Iterator[bytes]:
         width = size * self.request.prompt.itemsize
         # Copied a batch at a time, since a search of the cache may stop at the first.
         for start in range(first, end, _PAGES_AT_ONCE):

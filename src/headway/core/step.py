@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from headway.core.request import Request, Vectors
+from headway.core.request import Image, Request, Vectors
 
 Clock = Callable[[], float]
 Ints = tuple[int, ...]
@@ -85,6 +85,16 @@ class StepInput(NamedTuple):
     """
 
 
+class ImagePiece(NamedTuple):
+    """Part of the work of encoding an image. Its unit is one token's share of one stage."""
+
+    image: Image
+    start: int
+    end: int
+    kept: frozenset[bytes] = frozenset()
+    """With an image's first piece, the digests of the earlier ones that are still wanted."""
+
+
 class Output(NamedTuple):
     token: int
     logprob: float
@@ -123,6 +133,12 @@ class EncoderExecutor(Executor, Protocol):
 
     def take_vectors(self, slot: int) -> Vectors:
         """Those of the slot's request, once its last chunk has run."""
+
+
+class ImageEncoder(Protocol):
+    """Keeps each image's embedding for its model's executor. One image is under way at a time."""
+
+    def encode(self, piece: ImagePiece) -> None: ...
 
 
 class HiddenExecutor(Executor, Protocol):

@@ -9,7 +9,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 from headway.core.errors import EngineError, HeadwayError, Overloaded
 from headway.core.sequence import Finish, Sequence
-from headway.core.step import AsyncExecutor, Clock, Executor, StepResult
+from headway.core.step import AsyncExecutor, Clock, Executor, ImageEncoder, StepResult
 from headway.engine.events import Observer, ScheduledStep, Step, Update
 from headway.engine.launches import Launches
 from headway.engine.results import take_draw, take_outputs, without_ended
@@ -40,6 +40,7 @@ class Engine:
         self.clock = clock
         self.executor = executor
         self.speculator: Speculator | None = None
+        self.image_encoder: ImageEncoder | None = None
         self.observers: list[Observer] = []
         self.deliver: Callable[[list[Update]], None] = lambda updates: None
         self.failure: EngineError | None = None
@@ -91,6 +92,7 @@ class Engine:
             step = self._step_with_overlap(self._launches)
         elif step := self.begin_step():
             self.before_run()
+            step = self._encode_image(step)
             self.end_step(step, self._executor.run(step.input))
         late = self._late_masks
         if late:
@@ -117,7 +119,10 @@ class Engine:
             if self.failure:
                 return
             plan, result = without_ended(step, result) if self._launches else (step.plan, result)
-            scheduler.cost.observe(step.work, now - step.started_at)
+            if step.image_piece:
+                scheduler.commit_image_piece(*step.image_piece, step.encoding)
+            if step.plan:
+                scheduler.cost.observe(step.work, now - step.started_at)
             seconds = now - step.planned_at - step.queued + step.drafting
             self.admission.forecast.observe_step(seconds + self.waited, step.queued)
             running = len(scheduler.running)
@@ -133,6 +138,7 @@ class Engine:
                 guessed=sum(step.input.guesses),
                 drafting=step.drafting,
                 waited=self.waited,
+                encoding=step.encoding,
             )
             self.waited = 0.0
             for observer in self.observers:
@@ -185,12 +191,24 @@ class Engine:
         scheduler, now = self.scheduler, self.clock()
         self._announce([*self._apply_cancels(now), *self.admission.expire(now)])
         plan = scheduler.schedule_ahead(now) if ahead else scheduler.schedule(now)
-        if not plan:
+        piece = scheduler.take_image_piece(now)
+        if not plan and not piece:
             return None
         step_input = scheduler.step_input(plan)
         work = scheduler.work_of(plan, step_input)
         predicted = scheduler.cost.predict(work)
-        return ScheduledStep(plan, step_input, work, now, self.clock(), predicted, drafting)
+        return ScheduledStep(
+            plan, step_input, work, now, self.clock(), predicted, drafting, image_piece=piece
+        )
+
+    def _encode_image(self, step: ScheduledStep) -> ScheduledStep:
+        """The tower goes first, so that its time falls within the gap that this step ends."""
+        if not step.image_piece:
+            return step
+        assert self.image_encoder
+        self.image_encoder.encode(step.image_piece[1])
+        now = self.clock()
+        return step._replace(started_at=now, encoding=now - step.started_at)
 
     def _step_with_overlap(
         self, launches: Launches, may_launch: bool = True

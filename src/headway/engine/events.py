@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from headway.core.errors import Overloaded
 from headway.core.sequence import Finish, Sequence
-from headway.core.step import Output, StepInput
+from headway.core.step import ImagePiece, Output, StepInput
 from headway.scheduler.cost import Work
 from headway.scheduler.plan import StepPlan
 
@@ -33,6 +33,8 @@ class ScheduledStep(NamedTuple):
     drafting: float = 0.0
     queued: float = 0.0
     """The seconds that it waited on the device for the step before it, until `started_at`."""
+    image_piece: tuple[Sequence, ImagePiece] | None = None
+    encoding: float = 0.0
 
 
 class Step(NamedTuple):
@@ -51,6 +53,8 @@ class Step(NamedTuple):
     """The seconds that a model took to make them, before the step started."""
     waited: float = 0.0
     """The seconds that other models had the device, since this one's last step."""
+    encoding: float = 0.0
+    """The seconds that the vision tower took before it started. The plan may then be empty."""
 
 
 class Observer:

@@ -74,7 +74,7 @@ class HeadroomMeter(Observer):
         self._steps += 1
         last_end, self._last_end = self._last_end, step.ended_at
         is_large = step.work.tokens > KNEE
-        if self._steps % _STEPS_A_SAMPLE and not is_large:
+        if step.encoding or (self._steps % _STEPS_A_SAMPLE and not is_large):
             return
         seconds = step.ended_at - step.started_at
         pause = max(0.0, step.started_at - step.drafting - step.waited - last_end)

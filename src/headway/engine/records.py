@@ -94,6 +94,7 @@ class Trace(Observer):
             held_pages=step.held_pages,
             guessed=step.guessed,
             drafting_seconds=round(step.drafting, 6),
+            **{"image_seconds": round(step.encoding, 6)} if step.encoding else {},
         )
 
     def on_finish(self, sequence: Sequence) -> None:

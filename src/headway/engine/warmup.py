@@ -3,14 +3,25 @@
 import time
 from collections.abc import Callable
 
+import numpy as np
+
 from headway.core.cancellation import checkpoint
-from headway.core.request import Request, pack_tokens
+from headway.core.request import Image, Request, pack_tokens
 from headway.core.sampling import SamplingParams
-from headway.core.step import DRAW, NO_LOGPROBS, Executor, SlotAssignment, StepInput
+from headway.core.step import (
+    DRAW,
+    NO_LOGPROBS,
+    Executor,
+    ImageEncoder,
+    ImagePiece,
+    SlotAssignment,
+    StepInput,
+)
 from headway.models.program import Program
 from headway.models.state import pages_for
 from headway.scheduler.config import SchedulerConfig
 from headway.scheduler.cost import FittedCost, Work
+from headway.scheduler.images import TowerCost
 
 # Sequences, and each one's new tokens and whole context. These tell the model's terms apart.
 _SHAPES = [(1, 1, 1), (1, 1, 1), (1, 8, 8), (8, 1, 1), (1, 24, 24), (2, 1, 2048), (1, 8, 2048)]
@@ -54,6 +65,15 @@ def made_up_step(
         targets=((0,) * scored + (DRAW,)) * sequences,
         top_logprobs=(NO_LOGPROBS if listed is None else listed,) * len(rows),
     )
+
+
+def time_tower(encoder: ImageEncoder, cost: TowerCost, pixels_per_token: int) -> float:
+    """The seconds for each operation, on an image so small that this errs on the slow side."""
+    image = Image(0, 2, 2, np.zeros(4 * pixels_per_token, np.uint8), b"")
+    checkpoint()
+    started = time.perf_counter()
+    encoder.encode(ImagePiece(image, 0, cost.units(image)))
+    return (time.perf_counter() - started) / cost.operations(image, cost.units(image))
 
 
 def seed_cost_model(

@@ -177,12 +177,17 @@ def _resolve_paths(entry: Entry, folder: Path) -> None:
         path = folder / os.path.expanduser(text)  # noqa: PTH111  Path's raises for an unknown user.
         return str(path) if os.path.exists(path) else text  # noqa: PTH110  And for a long name.
 
+    def beside(path: Path | None) -> Path | None:
+        return path and folder / os.path.expanduser(path)  # noqa: PTH111
+
     options = entry.options
-    template, draft, trace = options.chat_template, options.draft_model, options.trace
+    template, draft = options.chat_template, options.draft_model
     entry.model = resolved(entry.model)
     entry.options = replace(
         entry.options,
         chat_template=template and resolved(template),
         draft_model=draft and resolved(draft),
-        trace=trace and folder / os.path.expanduser(trace),  # noqa: PTH111
+        trace=beside(options.trace),
+        mmproj=beside(options.mmproj),
+        allowed_local_media_path=beside(options.allowed_local_media_path),
     )

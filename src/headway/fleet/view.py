@@ -8,7 +8,7 @@ from typing import Any
 from headway.fleet.roster import Roster
 from headway.server.bodies import Catalogue
 from headway.web.dashboard.refusals import RecentRefusals
-from headway.web.dashboard.snapshot import chat_model, no_snapshot, refusal_shares
+from headway.web.dashboard.snapshot import chat_box, no_snapshot, refusal_shares
 from headway.web.dashboard.timeline import with_refusals
 
 Json = dict[str, Any]
@@ -55,7 +55,7 @@ class FleetView:
             whole = no_snapshot(next(iter(up)), "The fleet cannot serve.")
         return whole | {
             "fleet": rows,
-            "chat_model": chat_model(self._models, whole["model"]),
+            **chat_box(self._models, whole["model"]),
             "warning": " ".join(filter(None, [whole["warning"], *warnings])),
             "timeline": with_refusals(whole["timeline"], self.refused, time.monotonic()),
             # A replica's own count has refusals that another replica then served.

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from headway.core.errors import ContextOverflow, InvalidRequest
-from headway.core.request import Request, Tenant, Tokens, pack_tokens
+from headway.core.request import Image, Request, Tenant, Tokens, pack_tokens
 from headway.core.sampling import SamplingParams, random_key
 from headway.core.sequence import Sequence, link_choices
 from headway.frontend.defaults import Defaults
 from headway.frontend.facts import Facts
+from headway.frontend.images import ImageReader
 from headway.models.pooling import Task
 from headway.text.chat.template import ChatTemplate
 from headway.text.chat.turn import Conversation, Turn
@@ -60,6 +61,7 @@ class Frontend:
     vocab_size: int
     max_model_len: int
     infill: Infill | None
+    image_reader: ImageReader | None
     facts: Facts
 
     def turn(self, conversation: Conversation) -> Turn:
@@ -84,6 +86,17 @@ class Frontend:
         if count > limit:
             raise ContextOverflow(limit, f"{count} tokens", count)
         return tokens
+
+    def read_images(self, turn: Turn) -> list[bytes]:
+        """It may wait for the network."""
+        assert self.image_reader
+        return self.image_reader.sources.read_all(turn.images)
+
+    def encode_with_images(
+        self, turn: Turn, files: list[bytes]
+    ) -> tuple[list[int], tuple[Image, ...]]:
+        assert self.image_reader
+        return self.image_reader.read(turn.prompt, files, self.tokenizer, self.max_model_len)
 
     def encode_infill(self, prefix: str, suffix: str) -> list[int]:
         if not self.infill:
@@ -132,12 +145,16 @@ class Frontend:
         scheduling: Scheduling,
         guide: MatcherGuide | None = None,
         prediction: Tokens | None = None,
+        images: tuple[Image, ...] = (),
     ) -> list[Sequence]:
         """Each prompt's `n` choices, prompt by prompt. Prompts and params have been checked."""
         end_ids = frozenset() if params.ignore_eos and not guide else self.defaults.end_ids
         stop_ids = end_ids.union(params.stop_token_ids)
         seed = secrets.randbits(64) if params.seed is None else params.seed
         wanted = self.max_model_len if params.max_tokens is None else params.max_tokens
+        # Requests share an embedding only if they could share pages.
+        salt = scheduling.cache_salt.encode(errors="surrogatepass")
+        images = tuple(replace(image, digest=image.digest + salt) for image in images)
         made: list[Sequence] = []
         for index, prompt in enumerate(prompts):
             tokens = pack_tokens(prompt)
@@ -155,6 +172,7 @@ class Frontend:
                     cache_salt=scheduling.cache_salt,
                     timeout=scheduling.timeout,
                     prediction=prediction,
+                    images=images,
                 )
                 made.append(Sequence(request, guide=copy(guide)))
         link_choices(made)

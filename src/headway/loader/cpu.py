@@ -11,14 +11,16 @@ from headway.backends.cpu.encoder import CpuEncoder
 from headway.backends.cpu.executor import CpuExecutor, check_block_size
 from headway.backends.cpu.lowering import lower
 from headway.backends.cpu.packing import Packing
+from headway.backends.cpu.tower import CpuTower
 from headway.config.options import Options
 from headway.core.sizes import format_size, parse_size
 from headway.core.step import HiddenExecutor
 from headway.loader.backend import Companion, OnLoaded, warn_of_rounding
 from headway.models.program import Program
+from headway.models.vision.tower import Tower
 from headway.scheduler.config import SchedulerConfig
 from headway.weights.cache import WeightCache, default_folder
-from headway.weights.checkpoint import Checkpoint
+from headway.weights.checkpoint import Checkpoint, Tensors
 from headway.weights.precision import Quantization
 
 logger = logging.getLogger(__name__)
@@ -79,6 +81,17 @@ class CpuBackend:
 
     def start_encoder(self) -> CpuEncoder:
         return CpuEncoder(lower(self._packing, self._on_loaded, self._cache))
+
+    def add_tower(self, tower: Tower, files: Tensors) -> None:
+        """Call it after `prepare`. Four bits would cost a tower more accuracy than memory."""
+        quantization: Quantization = "none" if self._options.quantization == "none" else "int8"
+        self._tower = Packing(
+            tower.program, files, quantization, self.kernels, beside=self._packing
+        )
+        self.weight_bytes += self._tower.weight_bytes
+
+    def start_tower(self, tower: Tower) -> CpuTower:
+        return CpuTower(lower(self._tower, cache=self._cache), tower, self._packing.program)
 
     def beside(
         self, program: Program, checkpoint: Checkpoint, quantization: Quantization

@@ -78,6 +78,8 @@ def load_alone(
         logger.info("An input may have %d tokens", limits.max_model_len)
     else:
         _log_capacity(limits, opened.footprint)
+    if opened.vision:
+        logger.info("It reads images, with the vision tower in %s", opened.vision.files.path)
     return model
 
 

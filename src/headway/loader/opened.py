@@ -6,14 +6,15 @@ from collections.abc import Callable
 from copy import copy
 from typing import NamedTuple
 
+from headway.backends.cpu.executor import CpuExecutor
 from headway.cache.pool import PagePool
 from headway.config.limits import encoder_config, scheduler_config
 from headway.config.options import Options
 from headway.core.errors import EngineError, OptionError
-from headway.core.step import Executor, StepInput, StepResult
+from headway.core.step import Executor, ImageEncoder, StepInput, StepResult
 from headway.engine.encoder import EncoderEngine, seed_encoder_cost
 from headway.engine.engine import Engine
-from headway.engine.warmup import seed_cost_model
+from headway.engine.warmup import seed_cost_model, time_tower
 from headway.frontend.defaults import read_defaults
 from headway.frontend.facts import Facts
 from headway.frontend.text import load_template, load_tokenizer
@@ -21,6 +22,7 @@ from headway.loader.backend import Backend, OnLoaded
 from headway.loader.cpu import CpuBackend
 from headway.loader.model import AnyModel, EncoderModel, Model
 from headway.loader.speculation import Speculation
+from headway.loader.vision import Vision, open_vision
 from headway.models.anatomy import parameters_of
 from headway.models.encoder_ops import AddSegment
 from headway.models.families import build_program
@@ -32,8 +34,10 @@ from headway.scheduler.accounts import Accounts
 from headway.scheduler.config import SchedulerConfig
 from headway.scheduler.cost import TERMS, CostModel, LinearCost
 from headway.scheduler.encoder import EncoderScheduler
+from headway.scheduler.images import ImageScheduler
 from headway.scheduler.scheduler import Scheduler
 from headway.speculation.speculator import Speculator
+from headway.text.chat.images import Placeholder
 from headway.text.grammars.guide import Guides
 from headway.text.infill import Infill
 from headway.text.inputs import InputTokenizer
@@ -56,9 +60,10 @@ class Weights(NamedTuple):
     executor: Executor
     cost: CostModel
     speculator: Speculator | None = None
+    image_encoder: ImageEncoder | None = None
 
     def give_to(self, engine: Engine) -> None:
-        engine.executor, engine.scheduler.cost, engine.speculator = self
+        engine.executor, engine.scheduler.cost, engine.speculator, engine.image_encoder = self
 
 
 class Prepared(NamedTuple):
@@ -73,6 +78,7 @@ class Prepared(NamedTuple):
 
 class Opened(ABC):
     engine_kind, scheduler_kind = Engine, Scheduler
+    vision: Vision | None = None
 
     def __init__(self, name: str, options: Options, checkpoint: Checkpoint, program: Program):
         self.name, self.options, self.checkpoint, self.program = name, options, checkpoint, program
@@ -106,7 +112,10 @@ class Opened(ABC):
     ) -> Engine:
         """It can queue requests before it has its weights."""
         unknown = LinearCost([0.0] * len(TERMS))
-        return self.engine_kind(self.scheduler_kind(limits, unknown, pool, accounts), NoWeights())
+        scheduler = self.scheduler_kind(limits, unknown, pool, accounts)
+        if self.vision:
+            scheduler.images = ImageScheduler(self.vision.cost, scheduler.budget)
+        return self.engine_kind(scheduler, NoWeights())
 
     def _facts(self, backend: Backend, width: int) -> Facts:
         checkpoint = self.checkpoint
@@ -134,11 +143,20 @@ class OpenedDecoder(Opened):
         self._defaults = read_defaults(checkpoint, self._tokenizer, program.vocab_size)
         self.guides = Guides(self._tokenizer, program.vocab_size, self._defaults.end_ids)
         self._speculation = Speculation(options, checkpoint)
+        found = open_vision(checkpoint, self._tokenizer, program.vocab_size, options)
+        self.vision, self._why_blind = (None, found) if isinstance(found, str) else (found, "")
 
     def prepare(
         self, backend: Backend, on_loaded: OnLoaded = lambda weights: None, spare: int | None = None
     ) -> Prepared:
-        own_spare = backend.prepare(self.program, self.checkpoint, on_loaded)
+        if self.vision and isinstance(backend, CpuBackend):
+            tower, files, _ = self.vision
+            own_spare = backend.prepare(tower.seen_by(self.program), self.checkpoint, on_loaded)
+            backend.add_tower(tower, files)
+        else:
+            own_spare = backend.prepare(self.program, self.checkpoint, on_loaded)
+            if self.vision:
+                self.vision, self._why_blind = None, "it is served on a GPU"
         spare, speculation = spare or own_spare, copy(self._speculation)
         speculation.prepare(backend)
         lent = speculation.take_share(self.program, self.footprint, spare)
@@ -163,20 +181,30 @@ class OpenedDecoder(Opened):
         executor = prepared.backend.start(limits, pool, prepare_guides)
         cost = seed_cost_model(executor, limits, self.program)
         assert prepared.speculation
-        return Weights(
-            executor, cost, prepared.speculation.start(scheduler, executor, self.program)
-        )
+        speculator = prepared.speculation.start(scheduler, executor, self.program)
+        if not self.vision:
+            return Weights(executor, cost, speculator)
+        assert isinstance(prepared.backend, CpuBackend) and isinstance(executor, CpuExecutor)
+        assert scheduler.images
+        tower = executor.tower = prepared.backend.start_tower(self.vision.tower)
+        scheduler.images.reset(time_tower(tower, self.vision.cost, self.vision.reader.token_bytes))
+        return Weights(executor, cost, speculator, tower)
 
     def model(self, backend: Backend, engine: Engine, pool_unit: int) -> Model:
+        images: Placeholder | str = self._why_blind
+        if self.vision:
+            processor = self.vision.tower.processor
+            images = Placeholder(processor.placeholder, processor.in_text)
         return Model(
             self._tokenizer,
             self._template,
-            Dialect(self._template),
+            Dialect(self._template, images),
             self.guides,
             self._defaults,
             self.program.vocab_size,
             engine.scheduler.config.max_model_len,
             Infill.of(self._tokenizer),
+            self.vision.reader if self.vision else None,
             self._facts(backend, self.program.head.inputs),
             *self._running(backend, engine, pool_unit),
         )

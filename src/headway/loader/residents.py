@@ -161,7 +161,7 @@ class Residents:
 
     def _unload(self, resident: Resident) -> None:
         engine = resident.engine
-        engine.executor, engine.speculator = NoWeights(), None
+        engine.executor, engine.speculator, engine.image_encoder = NoWeights(), None, None
         engine.scheduler.open_until = -math.inf
         engine.scheduler.cache.forget_memory()
         resident.is_loaded = False

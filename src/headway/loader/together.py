@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_MEMORY_SHARE = 0.8
 
-_ONLY_FOR_TEXT = ("chat_template", "device", "draft_model", "max_model_len")
+_ONLY_FOR_TEXT = ("chat_template", "device", "draft_model", "max_model_len", "mmproj")
 
 
 class Wanted(NamedTuple):
@@ -166,5 +166,5 @@ def _share_cpu(
 def _claim(name: str, opened: Opened, backend: Backend, guessing_spare: int) -> Claim:
     speculation = opened.prepare(backend, spare=guessing_spare).speculation
     guessing = speculation.pool_bytes if speculation else 0
-    weights = backend.weight_bytes
-    return Claim(name, opened.options, opened.program, opened.pooling, weights, guessing)
+    weights, seeing = backend.weight_bytes, opened.vision.working_bytes if opened.vision else 0
+    return Claim(name, opened.options, opened.program, opened.pooling, weights, guessing + seeing)

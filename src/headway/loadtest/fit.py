@@ -46,6 +46,8 @@ class Run:
     replies: deque[tuple[int, GuessCounts]] = field(default_factory=lambda: deque(maxlen=_LATEST))
 
     def add(self, record: Record) -> None:
+        if "image_seconds" in record.fields:
+            return  # A profile has no term for a vision tower.
         if record.fields["type"] == "step":
             names = [*_STEP_FIELDS, *(record.fields.keys() & _GUESS_FIELDS)]
             step = dict.fromkeys(_GUESS_FIELDS, 0.0) | {name: record.number(name) for name in names}

@@ -3,10 +3,18 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from headway.models.ops import Buffer, Matrix, Op, Tensor, View
+from headway.models.ops import Activation, Buffer, Matrix, Op, Tensor, View
 
 PoolingMode = Literal["cls", "lasttoken", "max", "mean", "mean_sqrt_len_tokens", "weightedmean"]
 """As sentence-transformers names them."""
+
+ACTIVATIONS: dict[str, Activation] = {
+    "gelu": "exact_gelu",
+    "gelu_new": "gelu",
+    "gelu_pytorch_tanh": "gelu",
+    "silu": "silu",
+}
+"""By transformers' names."""
 
 
 @dataclass(frozen=True)

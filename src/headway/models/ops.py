@@ -117,6 +117,8 @@ class Rotary:
 
     frequencies: tuple[float, ...]
     scale: float = 1.0
+    axes: tuple[int, ...] = ()
+    """For each frequency, whether it follows an image's time (0), height (1) or width (2)."""
 
 
 @dataclass(frozen=True)
@@ -151,6 +153,15 @@ class Embed(Op):
     target: Buffer
     scale: float = 1.0
     accumulate: bool = False
+    for_images: int | None = None
+    """The token to look up in the rows of an image, in place of their own."""
+
+
+@dataclass(frozen=True)
+class PlaceImages(Op):
+    """Overwrites the rows of each image with what the vision tower made of it."""
+
+    target: Buffer
 
 
 @dataclass(frozen=True)

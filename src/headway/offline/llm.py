@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from headway.config.options import Options
 from headway.core.errors import InvalidRequest, OptionError
-from headway.core.request import Vectors
+from headway.core.request import Image, Vectors
 from headway.core.sampling import SamplingParams
 from headway.frontend.encoder import MAX_REQUEST_TOKENS, Encoded, Truncation
 from headway.frontend.frontend import Scheduling
@@ -20,6 +20,7 @@ from headway.loader.load import load_any_model
 from headway.loader.model import EncoderModel, Model
 from headway.models.pooling import Task
 from headway.offline.blocking import BlockingEngine
+from headway.offline.images import with_data_urls
 from headway.offline.outputs import (
     EmbeddingOutput,
     PoolingRequestOutput,
@@ -46,6 +47,7 @@ class _Asked(NamedTuple):
     tokens: list[int]
     params: SamplingParams
     grammar: Grammar | None
+    images: tuple[Image, ...] = ()
 
 
 def _listed(prompts: Any) -> list[Any]:
@@ -130,7 +132,11 @@ class LLM:
 
             offer = offer_of(tools or (), tool_choice)
         turns = [
-            model.turn(Conversation(each, offer, variables, add_generation_prompt))
+            model.turn(
+                Conversation(
+                    list(map(with_data_urls, each)), offer, variables, add_generation_prompt
+                )
+            )
             for each in conversations
         ]
         params = self._params_for_each(sampling_params, len(turns))
@@ -238,6 +244,9 @@ class LLM:
             if turn.offer.tools
             else ChatParams.of(params, turn.thinking)
         )
+        if turn.images:
+            tokens, images = model.encode_with_images(turn, model.read_images(turn))
+            return _Asked(text, tokens, params, grammar, images)
         return _Asked(text, model.encode_prompt(turn.prompt, False), params, grammar)
 
     def _params_for_each(self, params: Params, count: int) -> Many[SamplingParams]:
@@ -250,7 +259,7 @@ class LLM:
 
     def _complete(self, asked: list[_Asked], show_progress: bool) -> list[RequestOutput]:
         model = self._decoder()
-        for _, tokens, params, grammar in asked:
+        for _, tokens, params, grammar, _ in asked:
             model.check_params(params, grammar)
             model.check_prompt(tokens, params)
         grammars = [each.grammar for each in asked]
@@ -262,7 +271,9 @@ class LLM:
         ids = [str(next(self._ids)) for _ in asked]
         with compiling as guides:
             requests = [
-                model.sequences(request_id, [each.tokens], each.params, Scheduling(), guide)
+                model.sequences(
+                    request_id, [each.tokens], each.params, Scheduling(), guide, images=each.images
+                )
                 for request_id, each, guide in zip(ids, asked, guides, strict=True)
             ]
             replies = Replies(itertools.chain(*requests), model.tokenizer, model.engine.cancel)

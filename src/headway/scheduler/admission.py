@@ -1,6 +1,7 @@
 """Accepts or refuses a request before anything is allocated, and ends those out of time."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 from headway.core.errors import (
     InvalidRequest,
@@ -11,9 +12,12 @@ from headway.core.errors import (
     RequestTimeout,
 )
 from headway.core.sequence import Finish, Sequence
+from headway.models.footprint import Kind
+from headway.models.state import pages_for
 from headway.scheduler.budget import decode_work
 from headway.scheduler.deadlines import Deadlines
 from headway.scheduler.forecast import Forecast
+from headway.scheduler.images import MAX_HELD_BYTES
 from headway.scheduler.scheduler import Scheduler
 
 # Under overload every admission is made at the threshold, so it must leave room for error.
@@ -37,6 +41,8 @@ class Admission:
     def admit(self, request: list[Sequence], now: float) -> list[Sequence]:
         """Queues all of a request's sequences or none. Returns any that it pushed out."""
         self._check_size(request)
+        if request[0].request.images:
+            self._check_images(request[0])
         self._check_first_token(request[0])
         displaced = self._make_room(request)
         for sequence in displaced:
@@ -88,6 +94,23 @@ class Admission:
         key, _ = self._scheduler.accounts.path(tenant)
         if tenant.max_concurrent and key.live + len(request) > tenant.max_concurrent:
             raise KeyLimitReached(tenant.max_concurrent, self.forecast.slot_wait(1))
+
+    def _check_images(self, sequence: Sequence) -> None:
+        scheduler, config, request = self._scheduler, self._config, sequence.request
+        assert scheduler.images
+        # A step that holds a whole image keeps that many tokens beyond each sliding window.
+        whole = max(image.tokens * image.two_way for image in request.images)
+        beyond = config.costs.units(Kind.SLIDING) * pages_for(whole, config.block_size)
+        if config.costs.of(sequence.length, config.block_size) + beyond > config.pages:
+            message = "The KV cache is too small for this prompt's images; see --kv-cache-size."
+            raise InvalidRequest(message, "messages")
+        live = chain(scheduler.waiting, scheduler.running, scheduler.preempted)
+        # The choices of a prompt share its images.
+        others = {id(each.request.images): each.request for each in live if each.request.images}
+        held = sum(map(scheduler.images.cost.held_bytes, [*others.values(), request]))
+        if others and held > MAX_HELD_BYTES:
+            wait = scheduler.images.seconds_left(scheduler.running)
+            raise Overloaded(Limit.MEMORY, "other requests' images fill the room for images", wait)
 
     def _check_first_token(self, sequence: Sequence) -> None:
         budget = self._config.ttft_budget

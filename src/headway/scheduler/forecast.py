@@ -1,5 +1,7 @@
 """Predicts how long a newcomer would wait for its first token."""
 
+from itertools import islice
+
 from headway.core.errors import Limit
 from headway.core.sequence import Finish, Sequence
 from headway.scheduler.budget import MIN_PREFILL, decode_work
@@ -7,6 +9,7 @@ from headway.scheduler.scheduler import Scheduler, is_streaming
 
 _STEP_RATE = 0.05
 _REPLY_RATE = 0.02
+_LEAST_SPARE = 0.1
 
 
 class Forecast:
@@ -44,6 +47,8 @@ class Forecast:
         position = min(cached + own // 2, scheduler.config.max_model_len)
         per_token = self._seconds_per_prompt_token(position, own + int(backlog))
         wait = max(backlog * per_token, self.slot_wait(ahead + 1))
+        if sequence.request.images:
+            wait += self._encoding_seconds(sequence, ahead)
         return wait + own * per_token + self._step_seconds + self._queued_seconds
 
     def slot_wait(self, place: int) -> float:
@@ -63,6 +68,16 @@ class Forecast:
         if self._early_endings:
             steps = min(steps, endings * self._reply_tokens / (self._early_endings * running))
         return steps * self._step_seconds
+
+    def _encoding_seconds(self, sequence: Sequence, ahead: float) -> float:
+        """For its images and those before it, in the part of each step that streams leave."""
+        scheduler = self._scheduler
+        assert scheduler.images
+        before = [*scheduler.running, *islice(scheduler.waiting, round(ahead))]
+        streams = decode_work(list(filter(is_streaming, scheduler.running)))
+        taken = scheduler.cost.predict(streams) if streams.tokens else 0
+        spare = 1 - taken / max(1e-9, scheduler.budget.step_seconds(streams))
+        return scheduler.images.seconds_left([*before, sequence]) / max(_LEAST_SPARE, spare)
 
     def _seconds_per_prompt_token(self, position: int, tokens: int) -> float:
         scheduler = self._scheduler

@@ -7,13 +7,16 @@ from headway.cache.manager import CacheManager
 from headway.cache.pool import PagePool
 from headway.core.errors import HeadwayError, Limit
 from headway.core.sequence import NO_SLOT, Finish, Sequence
-from headway.core.step import PageRelease, StepInput
+from headway.core.step import ImagePiece, PageRelease, StepInput
 from headway.scheduler.accounts import Accounts
 from headway.scheduler.budget import StepBudget, decode_work
 from headway.scheduler.config import SchedulerConfig
 from headway.scheduler.cost import CostModel, Work
+from headway.scheduler.images import ImageScheduler
 from headway.scheduler.plan import StepPlan, step_input
 from headway.scheduler.policy import Fair, FirstCome, SchedulingPolicy
+
+_USUAL_CHUNK = Work().plus_chunk(0, 64, 0)
 
 
 def is_streaming(sequence: Sequence) -> bool:
@@ -35,6 +38,8 @@ class Scheduler:
         """`pool` and `accounts` are those that other models' schedulers use too."""
         self.config = config
         self.budget = self.budget_kind(config, cost)
+        self.images: ImageScheduler | None = None
+        """Set if the model has a vision tower."""
         self.price = 1.0
         """Of one of this model's tokens, beside those other models'."""
         self.open_until = math.inf
@@ -127,6 +132,23 @@ class Scheduler:
         self.cache.commit(sequence, end)
         self.accounts.charge(sequence, rows)
 
+    def take_image_piece(self, now: float) -> tuple[Sequence, ImagePiece] | None:
+        """The tower's part in the step that has just been planned."""
+        if not self.images or not (planned := self.images.planned):
+            return None
+        self.images.planned, sequence = None, planned[0]
+        if sequence not in self.running:
+            return None
+        sequence.started_at = sequence.started_at or now
+        return planned
+
+    def commit_image_piece(self, sequence: Sequence, piece: ImagePiece, seconds: float) -> None:
+        """Its tenant pays for as many tokens of a prompt as would have taken that long."""
+        assert self.images
+        self.images.commit(piece, seconds)
+        token_seconds = self.cost.predict(_USUAL_CHUNK) / _USUAL_CHUNK.tokens
+        self.accounts.charge(sequence, math.ceil(seconds / token_seconds))
+
     def recount(self, sequence: Sequence, end: int, rows: int) -> None:
         """Takes the place of `commit` for a step that was committed before its result was known."""
         self.cache.recount(sequence)
@@ -134,6 +156,8 @@ class Scheduler:
     def abandon(self, step: StepInput) -> None:
         """Nobody knows how much of this step its executor took in, so every slot starts again."""
         self.cache.page_ops[:0] = [op for op in step.page_ops if isinstance(op, PageRelease)]
+        if self.images:
+            self.images.abandon()
         for sequence in reversed(list(self.running)):
             self._preempt(sequence)
 
@@ -219,6 +243,8 @@ class Scheduler:
         plan: StepPlan = []
         prompts: list[Sequence] = []
         drafted = False
+        if self.images:
+            self.images.planned = None
         for sequence in self.running:
             if sequence.guide and sequence.guide.mask is None:
                 continue
@@ -236,7 +262,11 @@ class Scheduler:
                 prompts.append(sequence)
         if prompts:
             streams = decode_work([sequence for sequence, _, _ in plan])
-            plan += self.budget.prompt_chunks(streams, self.policy.rank_prompts(prompts, now))
+            ranked = self.policy.rank_prompts(prompts, now)
+            if self.images:
+                plan += self.images.prompt_chunks(streams, ranked, self.running)
+            else:
+                plan += self.budget.prompt_chunks(streams, ranked)
         elif drafted and with_drafts:
             self._add_drafts(plan)
         return plan
@@ -300,6 +330,6 @@ class Scheduler:
         for sequence, start, end in plan:
             end = min(end, sequence.length)
             if self.cache.slides:
-                end = min(end, start // size * size + size)
+                end = sequence.request.chunk_end(min(end, start // size * size + size))
             shortened.append((sequence, start, end))
         return shortened

@@ -15,7 +15,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Lifespan
 
 from headway.core.errors import ContextOverflow, HeadwayError, InvalidRequest
-from headway.server.bodies import Body, DetokenizeBody, ModelBody, TokenizeBody
+from headway.server.bodies import Body, DetokenizeBody, ModelBody, TokenizeBody, takes_images
 from headway.server.errors import (
     HttpError,
     describe,
@@ -68,7 +68,7 @@ _BODIES: dict[str, tuple[type[Body], ...]] = {
     "/api/show": (ShowBody,),
 }
 _ABSENT = {
-    ("/v1/images/",): "Images are not supported; Headway generates text.",
+    ("/v1/images/",): "Images are not supported as output; Headway generates text.",
     ("/v1/audio/",): "Audio files are not supported; Headway generates text.",
     ("/api/pull", "/api/push", "/api/create", "/api/copy", "/api/delete"): "A client cannot change "
     "this server's models; its operator names them to `headway serve`.",
@@ -145,7 +145,7 @@ def _generation_routes(service: Service, preparer: Preparer) -> APIRouter:
     def add(path: str, kind: type[Asked]) -> None:
         @routes.post(path)
         async def generate(request: Request) -> Response:
-            upload = await Upload.receive(request)
+            upload = await Upload.receive(request, takes_images(service.models))
 
             def make() -> Asked:
                 return kind(service.models, upload.parse(), request.scope["request_id"])

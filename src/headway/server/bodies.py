@@ -77,6 +77,10 @@ UNSUPPORTED: Unsupported = {
 }
 
 
+def takes_images(models: Catalogue) -> bool:
+    return any(isinstance(each, Frontend) and each.image_reader for each in models.values())
+
+
 def parse_json(raw: bytes | str) -> Any:
     """The parser refuses nesting deeper than 200, NaN, and broken Unicode."""
     try:

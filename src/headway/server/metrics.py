@@ -131,7 +131,7 @@ class Metrics(Observer):
             self._tenant_counter(tenant).inc(tokens)
         self._reply_tokens.inc(drawn)
         self._steps.inc()
-        started_at = step.started_at - step.drafting
+        started_at = step.started_at - step.drafting - step.encoding
         self._busy.inc(now - started_at)
         if new := self._engine.scheduler.preemptions - self._preemptions_seen:
             self._preemptions.inc(new)

@@ -44,6 +44,7 @@ def _capabilities(model: Frontend | EncoderFrontend) -> list[str]:
         "completion": True,
         "tools": bool(model.template.source),
         "thinking": bool(model.dialect.without_tools.thought_tags),
+        "vision": bool(model.image_reader),
         "insert": bool(model.infill),
     }
     return [name for name, is_there in has.items() if is_there]

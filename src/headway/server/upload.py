@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 import sys
 import zlib
 from collections.abc import Iterable
@@ -17,6 +18,7 @@ from headway.core.errors import InvalidRequest
 from headway.server.bodies import parse_json
 from headway.server.errors import HttpError
 from headway.server.spool import no_temporary_space
+from headway.text.chat.images import MAX_IMAGES
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -24,6 +26,7 @@ else:
     from backports import zstd
 
 MAX_BODY_BYTES = 4 * 2**20
+MAX_BODY_WITH_IMAGES = 32 * 2**20
 MAX_JSON_VALUES = 2**18
 """Strings, arrays and objects. Parsed, each takes some thirty times the room of its text."""
 BODY_SECONDS = 60
@@ -33,10 +36,13 @@ _PEEKED = ("user", "timeout")
 _LONGEST_PEEK = 2**12
 _ZLIB_ENCODINGS = ("gzip", "x-gzip", "deflate")
 _ANY_ZLIB_HEADER = zlib.MAX_WBITS | 32
+# The start of a string that is a data URL, or is a PNG, JPEG, WebP or GIF file in base64.
+_IMAGE = re.compile(rb'"(data:|iVBOR|\\?/9j\\?/|UklGR|R0lGOD)')
 
 
-def _too_large() -> HttpError:
-    message = f"A request's body may be at most {MAX_BODY_BYTES // 2**20} MiB."
+def _too_large(most: int) -> HttpError:
+    images = f", or {most // 2**20} MiB with its images" * (most > MAX_BODY_BYTES)
+    message = f"A request's body may be at most {MAX_BODY_BYTES // 2**20} MiB{images}."
     return HttpError(413, "body_too_large", message)
 
 
@@ -60,8 +66,8 @@ class FieldFilter:
 class Upload:
     """A large body waits in a nameless temporary file, so that many can wait at once."""
 
-    def __init__(self, path: str, encoding: str) -> None:
-        self.path = path
+    def __init__(self, path: str, encoding: str, most: int = MAX_BODY_BYTES) -> None:
+        self.path, self._most = path, most
         self.encoding = encoding
         self.size = 0
         self.user = ""
@@ -69,14 +75,15 @@ class Upload:
         self._file = SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
 
     @classmethod
-    async def receive(cls, request: Request) -> "Upload":
+    async def receive(cls, request: Request, with_images: bool = False) -> "Upload":
         encoding = request.headers.get("content-encoding", "").lower().removeprefix("identity")
         if encoding not in ("", "zstd", *_ZLIB_ENCODINGS):
             message = f"Content-Encoding {encoding!r:.40} is not supported; use gzip or zstd."
             raise HttpError(415, "unsupported_encoding", message)
-        if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            raise _too_large()
-        upload = cls(request.scope["route"].path, encoding)
+        most = MAX_BODY_WITH_IMAGES if with_images else MAX_BODY_BYTES
+        if int(request.headers.get("content-length", 0)) > most:
+            raise _too_large(most)
+        upload = cls(request.scope["route"].path, encoding, most)
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 async for part in request.stream():
@@ -87,7 +94,9 @@ class Upload:
 
     def keep_only(self, used: FieldFilter) -> None:
         """Also notes whose request it is and its timeout, which bear on the rest of the work."""
-        fields = used.select(self._read())
+        text = self._read()
+        self._without_images(text)
+        fields = used.select(text)
         if isinstance(user := _peek(fields, "user"), str):
             self.user = user
         with suppress(TypeError, ValueError, OverflowError):
@@ -100,7 +109,10 @@ class Upload:
 
     def parse(self) -> Any:
         text = self._read()
-        if len(text) > 2 * MAX_JSON_VALUES and _count_values(text) > MAX_JSON_VALUES:
+        if (
+            len(text) > 2 * MAX_JSON_VALUES
+            and _count_values(self._without_images(text)) > MAX_JSON_VALUES
+        ):
             message = f"A request may have at most {MAX_JSON_VALUES} strings, arrays and objects."
             raise HttpError(413, "body_too_large", message)
         return parse_json(text)
@@ -110,8 +122,8 @@ class Upload:
 
     def _write(self, part: bytes) -> None:
         self.size += len(part)
-        if self.size > MAX_BODY_BYTES:
-            raise _too_large()
+        if self.size > self._most:
+            raise _too_large(self._most)
         try:
             self._file.write(part)
         except OSError as error:
@@ -122,14 +134,29 @@ class Upload:
         text = self._file.read()
         try:
             if self.encoding == "zstd":
-                text = zstd.ZstdDecompressor().decompress(text, MAX_BODY_BYTES + 1)
+                text = zstd.ZstdDecompressor().decompress(text, self._most + 1)
             elif self.encoding:
-                text = zlib.decompressobj(_ANY_ZLIB_HEADER).decompress(text, MAX_BODY_BYTES + 1)
+                text = zlib.decompressobj(_ANY_ZLIB_HEADER).decompress(text, self._most + 1)
         except (zlib.error, zstd.ZstdError) as error:
             raise InvalidRequest(f"The body is not valid {self.encoding}: {error}.") from error
-        if len(text) > MAX_BODY_BYTES:
-            raise _too_large()
+        if len(text) > self._most:
+            raise _too_large(self._most)
         return text
+
+    def _without_images(self, text: bytes) -> bytes:
+        """Refuses a body in which more than images go past the usual limit."""
+        if len(text) <= MAX_BODY_BYTES:
+            return text
+        rest, at = bytearray(), 0
+        for _ in range(MAX_IMAGES):
+            found = _IMAGE.search(text, at, at + MAX_BODY_BYTES - len(rest))
+            if not found or (end := text.find(b'"', found.end())) < 0:
+                break
+            rest += text[at : found.end()]
+            at = end
+        if len(rest) + len(text) - at > MAX_BODY_BYTES:
+            raise _too_large(self._most)
+        return bytes(rest) + text[at:]
 
 
 def _peek(fields: dict[str, msgspec.Raw], name: str) -> Any:

@@ -50,6 +50,7 @@ class Drafter:
             params=replace(request.params, logit_bias=biases, logprobs=0, prompt_logprobs=None),
             stop_ids=frozenset(token for token in request.stop_ids if token < size),
             random_key=shifted_key(request.random_key, offset),
+            images=(),
         )
         follower = Sequence(copied, sequence.tokens(boundary, sequence.length).tolist())
         follower.slot = sequence.slot

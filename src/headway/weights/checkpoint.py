@@ -17,8 +17,8 @@ from headway.models.stored import StoredTensor, StoredTensors
 _MOST_NAMED = 5
 
 
-class Checkpoint(ABC):
-    """Opening one reads its headers. Weights are read only when they are decoded."""
+class Tensors(ABC):
+    """Opening them reads their headers. Weights are read only when they are decoded."""
 
     def __init__(
         self, path: Path, files: list[Path], config: Config, stored: StoredTensors
@@ -33,24 +33,8 @@ class Checkpoint(ABC):
         """One of a program's tensors, in its stored type and in the program's order."""
 
     @abstractmethod
-    def tokenizer(self) -> tokenizers.Tokenizer:
-        """A new one, which the caller may change."""
-
-    @abstractmethod
-    def named_tokens(self) -> dict[str, str]:
-        """The spellings of `bos_token` and its like, by the names that chat templates use."""
-
-    @abstractmethod
-    def chat_templates(self) -> dict[str, str]:
-        """By name, such as "default" and "tool_use"."""
-
-    @abstractmethod
-    def generation_config(self) -> Config:
-        """The end-of-text ids and sampling defaults, under transformers' names."""
-
-    @abstractmethod
-    def _is_skipped(self, name: str) -> bool:
-        """Whether a stored tensor belongs to a part that is known not to affect the text."""
+    def _is_ignored(self, name: str) -> bool:
+        """Whether a stored tensor that the program does not use is known to have no effect."""
 
     def check(self, tensors: Iterable[Tensor]) -> None:
         """Refuses the checkpoint unless it holds a program's tensors, and nothing unknown."""
@@ -66,12 +50,8 @@ class Checkpoint(ABC):
                     f"{self.path}: {stored.name} has shape {stored.shape}, but the model's config "
                     f"implies {wanted.shape}"
                 )
-        family = family_of(self.config)
-        unknown = [
-            tensor.name
-            for name, tensor in self._stored.unused().items()
-            if not (family.ignores(name, self.config) or self._is_skipped(name))
-        ]
+        unused = self._stored.unused().items()
+        unknown = [tensor.name for name, tensor in unused if not self._is_ignored(name)]
         if unknown:
             more = len(unknown) - _MOST_NAMED
             names = ", ".join(unknown[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
@@ -97,3 +77,28 @@ class Checkpoint(ABC):
         return np.concatenate(
             [(slab + each.offset) * each.factor for each in tensors for slab in self.slabs(each)]
         )
+
+
+class Checkpoint(Tensors):
+    @abstractmethod
+    def tokenizer(self) -> tokenizers.Tokenizer:
+        """A new one, which the caller may change."""
+
+    @abstractmethod
+    def named_tokens(self) -> dict[str, str]:
+        """The spellings of `bos_token` and its like, by the names that chat templates use."""
+
+    @abstractmethod
+    def chat_templates(self) -> dict[str, str]:
+        """By name, such as "default" and "tool_use"."""
+
+    @abstractmethod
+    def generation_config(self) -> Config:
+        """The end-of-text ids and sampling defaults, under transformers' names."""
+
+    @abstractmethod
+    def _is_skipped(self, name: str) -> bool:
+        """Whether a stored tensor belongs to a part that is known not to affect the text."""
+
+    def _is_ignored(self, name: str) -> bool:
+        return family_of(self.config).ignores(name, self.config) or self._is_skipped(name)

@@ -1,7 +1,7 @@
 """Fetches checkpoints from Hugging Face, through its own cache."""
 
 import glob
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,8 @@ from headway.weights.sentence_transformers import (
     module_files,
 )
 
+PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]
+
 _CONFIGS = ["config.json", "tokenizer_config.json", *SETTINGS_FILES, MODULE_CONFIGS]
 _SMALL_FILES = [
     *_CONFIGS,
@@ -27,7 +29,7 @@ _SMALL_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
-    "processor_config.json",
+    *PROCESSOR_FILES,
     "additional_chat_templates/*.jinja",
     WEIGHT_INDEX,
 ]
@@ -162,6 +164,22 @@ def download_gguf(repo: str, quant: str | None, revision: str | None) -> Path:
     names = choose_gguf(repo, list_repo_files(repo, revision=revision), quant)
     patterns = [glob.escape(name) for name in names]
     return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns), names[0])
+
+
+def download_beside(file: Path, choose: Callable[[list[str]], list[str]]) -> None:
+    """Fetches some more files of the repository that a cached file or folder came from."""
+    from huggingface_hub import list_repo_files, snapshot_download
+
+    snapshots = [each for each in (file, *file.parents) if each.parent.name == "snapshots"]
+    if not snapshots or not (cached := snapshots[0].parents[1]).name.startswith("models--"):
+        return
+    repo, commit = cached.name.removeprefix("models--").replace("--", "/"), snapshots[0].name
+    with explaining_errors(repo):
+        if names := choose(list_repo_files(repo, revision=commit)):
+            patterns = list(map(glob.escape, names))
+            snapshot_download(
+                repo, revision=commit, cache_dir=cached.parent, allow_patterns=patterns
+            )
 
 
 def fetch_gguf_headers(repo: str, quant: str | None, revision: str | None, folder: Path) -> Path:

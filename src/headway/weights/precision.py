@@ -5,7 +5,7 @@ from typing import Literal
 from headway.models.ops import Matrix, Role
 from headway.models.program import Program
 from headway.models.stored import StoredTensor
-from headway.weights.checkpoint import Checkpoint
+from headway.weights.checkpoint import Tensors
 
 Quantization = Literal["none", "int8", "int4"]
 Precision = Literal["f32", "f16", "bf16", "int8", "int4", "stored"]
@@ -26,7 +26,7 @@ def float_precision(tensor: StoredTensor) -> Precision:
 
 
 def choose_precisions(
-    program: Program, checkpoint: Checkpoint, quantization: Quantization
+    program: Program, checkpoint: Tensors, quantization: Quantization
 ) -> dict[Matrix, Precision]:
     if quantization == "none":
         return {matrix: _stored_precision(matrix, checkpoint) for matrix in program.matrices}
@@ -56,7 +56,7 @@ def _most_sensitive(program: Program) -> list[Matrix]:
     return list(dict.fromkeys(ranked))
 
 
-def _stored_precision(matrix: Matrix, checkpoint: Checkpoint) -> Precision:
+def _stored_precision(matrix: Matrix, checkpoint: Tensors) -> Precision:
     tensors = [checkpoint.tensor(part) for part in matrix.parts]
     if not all(tensor.encoding.is_float for tensor in tensors):
         return "stored"

@@ -30,7 +30,7 @@ _TABLE, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _SKIPPED = re.compile(
     # The parts that see and hear, and the layers that guess further tokens.
     r"(model\.)?(visual|vision_tower|vision_model|audio_tower|multi_modal_projector|mtp)\..*"
-    r"|(model\.)?embed_(vision|audio)\..*"
+    r"|(model\.)?(embed_vision|embed_audio|connector)\..*"
     r"|(model\.)?image_newline"
     # Older versions of transformers saved tables that they then computed afresh.
     r"|.*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)"
@@ -68,7 +68,7 @@ def weight_files(folder: Path) -> list[Path]:
     return sorted({folder / Path(str(name)).name for name in shards.values()})
 
 
-def _read_tensors(path: Path) -> Iterator[StoredTensor]:
+def read_tensors(path: Path) -> Iterator[StoredTensor]:
     if not path.exists():
         raise ModelError(f"{path} is missing; Headway reads safetensors weights")
     try:
@@ -104,16 +104,16 @@ class Safetensors(Checkpoint):
         tensors: dict[str, StoredTensor] = {}
         files, later_layers = weight_files(folder), dense_weights(folder)
         for file in files:
-            for tensor in _read_tensors(file):
+            for tensor in read_tensors(file):
                 # A multimodal checkpoint keeps its text model under a further name.
-                name = tensor.name.replace("language_model.", "")
+                name = tensor.name.replace("language_model.", "").replace("text_model.", "")
                 if name in tensors:
                     raise ModelError(f"the weights in {folder} hold {name} twice")
                 tensors[name] = tensor
         if POOLING in config.fields and _TABLE.removeprefix("model.") in tensors:
             tensors = {f"model.{name}": tensor for name, tensor in tensors.items()}
         for file in later_layers:
-            tensors |= {f"{file.parent.name}.{each.name}": each for each in _read_tensors(file)}
+            tensors |= {f"{file.parent.name}.{each.name}": each for each in read_tensors(file)}
         try:
             join_quantised(tensors, read_scheme(config))
         except ModelError as error:

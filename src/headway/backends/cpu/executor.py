@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headway.backends.cpu import _native
+from headway.backends.cpu.tower import CpuTower
 from headway.backends.cpu.trace import Stage
 from headway.core.errors import OptionError
 from headway.core.step import Output, PageCopy, SlotAssignment, StepInput, StepResult
@@ -33,6 +34,7 @@ class CpuExecutor:
         `shared_pool` says that other models draw on the same budget, and may take a page's memory.
         """
         self._runner = _native.Runner(model, pages, block_size, kv_dtype == "int8", shared_pool)
+        self.tower: CpuTower | None = None
 
     def run(self, step: StepInput) -> StepResult:
         for op in step.page_ops:
@@ -55,6 +57,8 @@ class CpuExecutor:
             step.masks,
             step.guesses,
         )
+        if self.tower:
+            self.tower.add_images(step, native_step)
         # Unlike `Output._make`, this runs no Python for each output.
         return list(map(tuple.__new__, repeat(Output), self._runner.step(native_step)))
 

@@ -19,7 +19,7 @@ from headway.models import ops
 from headway.models.program import Program
 from headway.models.stored import StoredTensor
 from headway.weights.cache import Bytes, WeightCache
-from headway.weights.checkpoint import Checkpoint
+from headway.weights.checkpoint import Tensors
 from headway.weights.precision import Precision, Quantization, choose_precisions
 
 OnPacked = Callable[[int], None]
@@ -45,7 +45,7 @@ class Packing:
     def __init__(
         self,
         program: Program,
-        checkpoint: Checkpoint,
+        checkpoint: Tensors,
         quantization: Quantization,
         instruction_set: str,
         threads: int | _native.ThreadPool = 1,

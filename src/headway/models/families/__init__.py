@@ -47,7 +47,7 @@ _OTHER_DEFAULTS: dict[str, dict[str, object]] = {
     "gemma2": _GEMMA | {"sliding_window_pattern": 2},
 }
 # Multimodal types that hold another type's text model as it is.
-_WRAPPERS = ("kimi_k25", "mistral3")
+_WRAPPERS = ("idefics3", "kimi_k25", "mistral3", "smolvlm")
 UNKNOWN_WRAPPER = "unknown_wrapper"
 """The field that names any other such type, whose further parts cannot be counted."""
 _INHERITED = ("dtype", "torch_dtype", "quantization_config", "tie_word_embeddings", "eos_token_id")

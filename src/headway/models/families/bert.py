@@ -7,19 +7,19 @@ from headway.core.errors import ModelError
 from headway.models import ops
 from headway.models.config import Config
 from headway.models.decoder import matrix
-from headway.models.encoder_ops import AddPosition, AddSegment, InputAttention, LayerNorm
+from headway.models.encoder_ops import (
+    ACTIVATIONS,
+    AddPosition,
+    AddSegment,
+    InputAttention,
+    LayerNorm,
+)
 from headway.models.family import Family
 from headway.models.ops import Buffer, Matrix, Role, Tensor
 from headway.models.pooling import Dense, pooled, pooling_of
 from headway.models.program import Program
 from headway.models.stored import StoredTensor, StoredTensors
 
-_ACTIVATIONS: dict[str, ops.Activation] = {
-    "gelu": "exact_gelu",
-    "gelu_new": "gelu",
-    "gelu_pytorch_tanh": "gelu",
-    "silu": "silu",
-}
 _UNUSED = re.compile(
     r"((bert|roberta)\.)?(pooler\..*|embeddings\.(position|token_type)_ids)|(cls|lm_head)\..*"
 )
@@ -28,7 +28,7 @@ _UNUSED = re.compile(
 def bert(config: Config) -> Program:
     config.refuse("is_decoder", "add_cross_attention")
     config.require("position_embedding_type", "absolute")
-    config.require("hidden_act", *_ACTIVATIONS)
+    config.require("hidden_act", *ACTIVATIONS)
     is_bert = config.text("model_type") == "bert"
     padding = None if is_bert else config.count("pad_token_id", least=0)
     vocab, positions = config.count("vocab_size"), config.count("max_position_embeddings")
@@ -85,7 +85,7 @@ def _mlp(config: Config, layer: str, stream: Buffer) -> list[ops.Op]:
     down = matrix(Role.DOWN, hidden.width, {f"{layer}.output.dense": stream.width}, bias=True)
     return [
         ops.Linear(stream, hidden, up),
-        ops.Activate(hidden.as_heads(1), _ACTIVATIONS[config.text("hidden_act")]),
+        ops.Activate(hidden.as_heads(1), ACTIVATIONS[config.text("hidden_act")]),
         ops.Linear(hidden, stream, down, accumulate=True),
         _norm(config, f"{layer}.output", stream),
     ]

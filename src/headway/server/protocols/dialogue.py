@@ -24,6 +24,9 @@ class Dialogue(Exchange[ChatBody]):
         self.thought_tags = turn.tags
         choices = range(params.n if turn.markers else 0)
         self.splitters = [turn.splitter(shaped=shape is not None) for _ in choices]
+        if turn.images:
+            self.turn_with_images = turn
+            return Prepared([], params, turn.grammar(tokenizer, shape))
         prompt = model.encode_prompt(turn.prompt, add_special_tokens=False)
         model.check_prompt(prompt, params)
         return Prepared([prompt], params, turn.grammar(tokenizer, shape))

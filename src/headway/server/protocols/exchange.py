@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from headway.core.errors import HeadwayError, RequestTimeout
+from headway.core.request import Image
 from headway.core.sampling import SamplingParams
 from headway.frontend.frontend import Frontend, Scheduling
 from headway.server.bodies import Body, Catalogue, GenerationBody, ScheduledBody
@@ -17,6 +18,7 @@ from headway.server.json_lists import JsonLists
 from headway.server.json_lists import to_json as to_json
 from headway.server.keys import Caller
 from headway.server.response import EVENT_STREAM, Answer
+from headway.text.chat.turn import Turn
 from headway.text.grammars.grammar import Grammar
 from headway.text.grammars.guide import MatcherGuide
 from headway.text.reply import Piece, Reply
@@ -78,6 +80,9 @@ class Exchange(ABC, Generic[BodyType]):
         self.id = self.id_prefix + request_id
         self.created = int(time.time())
         self.replies: list[Reply] = []
+        self.turn_with_images: Turn | None = None
+        """If `read` sets this, it gives no prompt, and `take_images` must follow."""
+        self._images: tuple[Image, ...] = ()
 
     @abstractmethod
     def translate(self, given: object) -> BodyType: ...
@@ -111,6 +116,12 @@ class Exchange(ABC, Generic[BodyType]):
         self.body = self.body.model_copy(update=dict.fromkeys(spent))
         return self
 
+    def take_images(self, files: list[bytes]) -> None:
+        assert self.turn_with_images
+        prompt, images = self.model.encode_with_images(self.turn_with_images, files)
+        self.model.check_prompt(prompt, self.params)
+        self._prompts, self._images = [prompt], images
+
     def make_sequences(
         self, caller: Caller, guide: MatcherGuide | None, timeout: float | None, elapsed: float
     ) -> None:
@@ -120,9 +131,9 @@ class Exchange(ABC, Generic[BodyType]):
         scheduling = scheduling_of(body, caller, timeout, elapsed)
         scheduling = replace(scheduling, cache_salt=body.cache_salt)
         self._sequences = self.model.sequences(
-            self.id, self._prompts, self.params, scheduling, guide, self._prediction
+            self.id, self._prompts, self.params, scheduling, guide, self._prediction, self._images
         )
-        self._prompts, self.grammar = [], None
+        self._prompts, self.grammar, self.turn_with_images, self._images = [], None, None, ()
 
     async def write_whole(self, generator: Generator, answer: Answer) -> None:
         self.lists = JsonLists(answer.spool)

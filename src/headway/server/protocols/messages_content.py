@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from headway.core.errors import InvalidRequest
 from headway.server.bodies import Body, Name
-from headway.server.protocols.unserved import left_out_note
+from headway.text.chat.images import image_in_text, join_parts, left_out_note
 
 Json = dict[str, Any]
 
@@ -87,7 +87,7 @@ class Message(Body):
 def text_of(content: list[ContentBlock] | str, in_result: bool = False) -> str:
     if isinstance(content, str):
         return content
-    return "\n".join(_text_of_block(block, in_result) for block in content)
+    return join_parts((_text_of_block(block, in_result) for block in content), always_break=True)
 
 
 def _text_of_block(block: ContentBlock, in_result: bool) -> str:
@@ -106,7 +106,11 @@ def _text_of_block(block: ContentBlock, in_result: bool) -> str:
             lines = [block.title, block.context, text]
         case "document", {"type": "content", "content": content}:
             lines = [block.title, block.context, text_of(_nested(content), in_result)]
-        case "image" | "document", _ if in_result:
+        case "image", {"type": "base64", "data": str(data)}:
+            return image_in_text("image", f"data:;base64,{data}")
+        case "image", source:
+            return image_in_text("image", source.get("url") if isinstance(source, dict) else None)
+        case "document", _ if in_result:
             return left_out_note(block.type)
         case _:
             message = f"Content of type {block.type!r:.40} is not supported; send text."

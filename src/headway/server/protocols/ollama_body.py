@@ -9,11 +9,14 @@ from headway.models.pooling import Task
 from headway.server.bodies import Body, Catalogue, ScheduledBody, TopCount, Unsupported
 from headway.server.protocols.chat_body import MAX_TOOLS, ChatBody
 from headway.server.protocols.exchange import Json
+from headway.text.chat.images import image_in_text
 from headway.text.chat.messages import MAX_MESSAGES
 
 # Samplers that Headway lacks, with the values that turn them off.
 _ABSENT_SAMPLERS: Unsupported = {"mirostat": (0,), "tfs_z": (1,), "typical_p": (1,)}
-_NO_IMAGES = "Images are not supported; send text."
+
+Images = Annotated[list[str], FailFast()]
+"""Each in base64."""
 
 
 class Tagged(ScheduledBody):
@@ -92,6 +95,11 @@ class TextBody(Tagged):
         return ChatBody.read(shared | fields | self.options.as_chat() | self.conversation())
 
 
+def _after(images: list[str], text: str) -> str:
+    """Ollama shows a message's images before its text."""
+    return "".join(image_in_text("image", f"data:;base64,{data}") for data in images) + text
+
+
 class CalledFunction(Body):
     name: str
     arguments: dict[str, Any] = Field(default={})
@@ -106,7 +114,7 @@ class Message(Body):
     role: Literal["system", "user", "assistant", "tool"]
     content: str = ""
     thinking: str = ""
-    images: list[Any] = Field(default=[])
+    images: Images = Field(default=[])
     tool_calls: Annotated[list[Call], FailFast()] = Field(default=[])
     tool_name: str = ""
     tool_call_id: str = ""
@@ -127,9 +135,7 @@ class OllamaChatBody(TextBody):
         messages: list[Json] = []
         unanswered: dict[str, str] = {}
         for number, message in enumerate(self.messages):
-            if message.images:
-                raise InvalidRequest(_NO_IMAGES, "messages", "unsupported_parameter")
-            entry: Json = {"role": message.role, "content": message.content}
+            entry: Json = {"role": message.role, "content": _after(message.images, message.content)}
             if message.thinking:
                 entry["reasoning_content"] = message.thinking
             if message.tool_calls:
@@ -153,20 +159,25 @@ class OllamaChatBody(TextBody):
 
 
 class GenerateBody(TextBody):
-    unsupported = {"context": ([],), "images": ([],), "template": ("",)}  # noqa: RUF012
+    unsupported = {"context": ([],), "template": ("",)}  # noqa: RUF012
 
     prompt: str = ""
     suffix: str = ""
     system: str = ""
     raw: bool = False
+    images: Images = Field(default=[])
 
     @property
     def only_loads(self) -> bool:
-        return not self.prompt and not self.suffix
+        return not (self.prompt or self.suffix or self.images)
 
     def conversation(self) -> Json:
+        if self.images and (self.raw or self.suffix):
+            raise InvalidRequest("images cannot be used with raw or suffix.", "images")
         system = [{"role": "system", "content": self.system}] if self.system else []
-        return {"messages": [*system, {"role": "user", "content": self.prompt}]}
+        return {
+            "messages": [*system, {"role": "user", "content": _after(self.images, self.prompt)}]
+        }
 
 
 class EmbedBody(Tagged):

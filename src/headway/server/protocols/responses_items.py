@@ -14,14 +14,14 @@ from headway.server.protocols.responses_tools import (
     Toolbox,
     qualified,
 )
-from headway.server.protocols.unserved import left_out_note
-from headway.text.chat.messages import join_parts, text_of_part
+from headway.text.chat.images import join_parts, left_out_note
+from headway.text.chat.messages import text_of_part
 
 Json = dict[str, Any]
 Content = Annotated[list[Json], Field(fail_fast=True)] | str
 
 _RESULTS = {f"{call}_output" for call in ARGUMENT_FIELDS} | {"tool_search_output"}
-_MEDIA_PARTS = ("input_image", "input_file", "input_audio", "encrypted_content")
+_MEDIA_PARTS = ("input_file", "input_audio", "encrypted_content")
 # Records of tools that are passed over. What came of them is in the messages that follow.
 _RECORD_ENDINGS = ("_call", "_call_output")
 _RECORDS = {"mcp_list_tools", "mcp_approval_request", "mcp_approval_response"}

@@ -19,11 +19,3 @@ def log_passed_over(kinds: Iterable[str]) -> None:
 def forced_tool_error(kind: object) -> InvalidRequest:
     message = f"tool_choice forces a tool of type {kind!r:.60}, which this server cannot run."
     return InvalidRequest(message, "tool_choice", "unsupported_parameter")
-
-
-def left_out_note(kind: str) -> str:
-    """Stands for an image or a file in a tool's result.
-
-    An agent sends its whole history each time, so a refusal would end its session for good.
-    """
-    return f"[Content of type {kind} was left out, because only text can be read here.]"

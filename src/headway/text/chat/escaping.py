@@ -19,7 +19,9 @@ _PLAIN_CHAT = [{"role": role, "content": "?"} for role in ("user", "assistant", 
 
 
 class Escaping:
-    def __init__(self, template: ChatTemplate, call_markers: Iterable[str]) -> None:
+    def __init__(
+        self, template: ChatTemplate, call_markers: Iterable[str], placeholders: Iterable[str]
+    ) -> None:
         within_a_reply = _WITHIN_A_REPLY.union(call_markers)
         tokenizer, plain_chat = template.tokenizer, ""
         with suppress(InvalidRequest):
@@ -31,6 +33,7 @@ class Escaping:
         control = {text for text in added if added[text] in tokenizer.special_ids}
         control |= {text for text in tags - within_a_reply if text in plain_chat}
         control |= {text for text in tokenizer.special_tokens.values() if text in tags}
+        control.update(placeholders)
         in_template = {text for text in tags if text in sources}
         self._for_users = Escaper(control, tokenizer.marks)
         self._for_tools = Escaper(control | in_template, tokenizer.marks)

@@ -1,16 +1,16 @@
 """Checks a chat's messages, and gives them the one form that templates expect."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic_core import from_json
 
 from headway.core.cancellation import checkpoint
 from headway.core.errors import InvalidRequest
+from headway.text.chat.images import Messages as Messages
+from headway.text.chat.images import image_in_text, join_parts
 from headway.text.chat.template import Message
-
-Messages = list[dict[str, Any]]
 
 MAX_MESSAGES = 4096
 
@@ -37,18 +37,11 @@ def plain_messages(messages: Sequence[Message]) -> Messages:
     return kept or [message]
 
 
-def join_parts(texts: Iterable[str]) -> str:
-    """A line break goes between parts whose words would otherwise run together."""
-    joined: list[str] = []
-    for text in filter(None, texts):
-        if joined and not joined[-1][-1].isspace() and not text[0].isspace():
-            joined.append("\n")
-        joined.append(text)
-    return "".join(joined)
-
-
 def text_of_part(part: Mapping[str, Any], param: str) -> str:
-    kind = part.get("type")
+    match kind := part.get("type"):
+        case "image_url" | "input_image":
+            address = part.get("image_url")
+            return image_in_text(kind, address.get("url") if isinstance(address, dict) else address)
     if not isinstance(kind, str) or kind not in _TEXT_FIELDS:
         raise InvalidRequest(f"Content of type {kind!r:.40} is not supported; send text.", param)
     if not isinstance(text := part.get(_TEXT_FIELDS[kind]), str):

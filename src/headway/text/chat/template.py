@@ -3,9 +3,10 @@
 import io
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from copy import copy
 from datetime import datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
@@ -19,6 +20,8 @@ from headway.text.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
 
+_SAMPLE = "sample000"
+
 
 class _GenerationBlocks(Extension):
     """`{% generation %}` marks the assistant's words for training, and changes no text."""
@@ -28,6 +31,10 @@ class _GenerationBlocks(Extension):
     def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _as_parts(content: object) -> object:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _reject(message: str) -> NoReturn:
@@ -76,6 +83,27 @@ class ChatTemplate:
         messages: Sequence[Message],
         add_generation_prompt: bool = True,
         variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        if self._needs_parts:
+            messages = [{**each, "content": _as_parts(each.get("content"))} for each in messages]
+        return self._render(messages, add_generation_prompt, variables)
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some templates of models that see would drop content that is a plain string."""
+
+        def shows(content: object) -> bool:
+            with suppress(InvalidRequest):
+                return _SAMPLE in self._render([{"role": "user", "content": content}], True, None)
+            return False
+
+        return not shows(_SAMPLE) and shows(_as_parts(_SAMPLE))
+
+    def _render(
+        self,
+        messages: Sequence[Message],
+        add_generation_prompt: bool,
+        variables: Mapping[str, Any] | None,
     ) -> str:
         if not self.source:
             raise InvalidRequest(

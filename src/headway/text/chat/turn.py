@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from headway.core.errors import InvalidRequest
 from headway.core.sampling import SamplingParams
+from headway.text.chat.images import take_images
 from headway.text.chat.messages import Messages, plain_messages
 from headway.text.chat.template import ChatTemplate, Message
 from headway.text.control_tokens import new_mark
@@ -54,6 +55,8 @@ class Turn:
     tags: ThoughtTags
     offer: Offer
     format: Format
+    images: tuple[str, ...] = ()
+    """The address of each image, in the order of their placeholders in the prompt."""
 
     @staticmethod
     def of(conversation: Conversation, template: ChatTemplate, dialect: Dialect) -> "Turn":
@@ -63,22 +66,26 @@ class Turn:
             wording = dialect.with_tools
         template = wording.template
         messages = plain_messages(conversation.messages)
+        urls = take_images(messages, dialect.why_blind)
         messages, variables = wording.word(messages, offer, conversation.variables)
         messages = list(map(dialect.escaping.message, messages))
         variables = dialect.escaping.variables(variables)
         finished = len(messages) - continues
         messages[:finished] = map(wording.past_thoughts.placed, messages[:finished])
+        order = dialect.images.place(messages, finished) if dialect.images and urls else []
         if continues:
             prompt = _continued(template, messages, variables)
         else:
             prompt = template.render(messages, conversation.add_generation_prompt, variables)
+        if dialect.images and urls and prompt.count(dialect.images.token) != len(order):
+            raise InvalidRequest("The chat template does not show each image once.", "messages")
         thinking, tags = Thinking.MAYBE, wording.thought_tags or THINK
         has_closed = tags != HARMONY and prompt.rstrip().endswith(tags.closer)
         if not wording.thought_tags or continues or has_closed:
             thinking = Thinking.NEVER
         if prompt.rstrip().endswith(tags.opener):
             thinking = Thinking.BEGUN
-        return Turn(prompt, thinking, tags, offer, wording.format)
+        return Turn(prompt, thinking, tags, offer, wording.format, tuple(urls[at] for at in order))
 
     @property
     def markers(self) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 from headway.core.errors import InvalidRequest
 from headway.text.chat.escaping import Escaping
 from headway.text.chat.history import Takes, fit, takes_calls
+from headway.text.chat.images import ImageWording, Placeholder
 from headway.text.chat.messages import Messages
 from headway.text.chat.past_thoughts import PastThoughts
 from headway.text.chat.template import ChatTemplate
@@ -117,12 +118,18 @@ class Wording:
 class Dialect:
     """What is found out about a checkpoint's templates when it is loaded."""
 
-    def __init__(self, template: ChatTemplate) -> None:
+    def __init__(
+        self, template: ChatTemplate, images: Placeholder | str = "it reads only text"
+    ) -> None:
+        """For a model that cannot see, `images` is the reason."""
+        self.why_blind = images if isinstance(images, str) else ""
+        self.images = None if isinstance(images, str) else ImageWording(template, images)
         self.without_tools = Wording(template, offers=False)
         self.with_tools = Wording(
             template.tool_use or template, offers=True, needs_tools=bool(template.tool_use)
         )
-        self.escaping = Escaping(template, self.with_tools.format.markers)
+        placeholders = [self.images.token] if self.images else []
+        self.escaping = Escaping(template, self.with_tools.format.markers, placeholders)
 
 
 def _variables(tools: list[Tool]) -> dict[str, Any]:

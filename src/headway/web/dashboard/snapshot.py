@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from headway.core.request import Tenant
 from headway.core.sizes import format_size
 from headway.loader.model import Running
-from headway.server.bodies import Catalogue
+from headway.server.bodies import Catalogue, takes_images
 from headway.server.service import LocalService
 from headway.web.dashboard.charts import charts
 from headway.web.dashboard.history import OTHERS, SECONDS, History, Second
@@ -48,7 +48,7 @@ class LocalWatch:
         refusals = Counter(service.metrics[shown].refusals()) + service.process.refusals.totals
         whole = snapshot(service.models[shown], self._histories[shown], refusals)
         whole |= {"model": shown, "headroom": [headroom(service.headrooms[shown].read())]}
-        whole["chat_model"] = chat_model(service.models, shown)
+        whole |= chat_box(service.models, shown)
         if len(links) == 1:
             return whole
         whole["headroom"].append(machine_headroom(service.process.capacity_used(), service.all))
@@ -73,10 +73,11 @@ class LocalWatch:
         }
 
 
-def chat_model(models: Catalogue, shown: str) -> str | None:
-    """The one that the page's chat box talks to."""
+def chat_box(models: Catalogue, shown: str) -> Json:
+    """The model that the page's chat box talks to, and whether that takes images."""
     able = [name for name, model in models.items() if model.task == "generate"]
-    return shown if shown in able else next(iter(able), None)
+    name = shown if shown in able else next(iter(able), None)
+    return {"chat_model": name, "chat_sees": bool(name and takes_images({name: models[name]}))}
 
 
 def _throughput(window: list[Second | None]) -> str:

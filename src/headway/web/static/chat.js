@@ -9,6 +9,8 @@ const ownIds = [];
 /** The messages that the model still sees, each with its bubble. */
 let conversation = [];
 let running = null;
+/** The data URLs of the images for the next message. */
+let attached = [];
 
 export const isOwn = (id) => ownIds.some((own) => id.includes(own));
 
@@ -71,8 +73,32 @@ async function readReply(reply, thinking, answer) {
   return `Cut off at this page's limit of ${MOST_TOKENS} tokens.`;
 }
 
+function attach(urls) {
+  attached = urls;
+  $("#attach").textContent = urls.length ? `${urls.length} attached` : "Image";
+}
+
+function dataUrl(file) {
+  const reader = new FileReader();
+  reader.readAsDataURL(file);
+  return new Promise((resolve) => (reader.onload = () => resolve(reader.result)));
+}
+
+async function attachFiles(files) {
+  const urls = await Promise.all([...files].map(dataUrl));
+  attach([...attached, ...urls]);
+}
+
+function question(text, urls) {
+  const bubble = paragraph("turn user", text);
+  bubble.prepend(...urls.map((src) => element("img", { src, alt: "An attached image" })));
+  const images = urls.map((url) => ({ type: "image_url", image_url: { url } }));
+  return { role: "user", content: urls.length ? [...images, { type: "text", text }] : text, bubble };
+}
+
 async function send(content, signal) {
-  const asked = { role: "user", content, bubble: paragraph("turn user", content) };
+  const asked = question(content, attached);
+  attach([]);
   const [thinking, answer] = [paragraph("thinking"), paragraph("turn assistant")];
   turns.append(asked.bubble, thinking, answer);
   turns.scrollTop = turns.scrollHeight;
@@ -132,10 +158,22 @@ sendButton.onclick = (event) => {
   if (event.detail > 1) event.preventDefault();
 };
 
+$("#attach").onclick = () => $("#images").click();
+
+$("#images").onchange = async ({ target }) => {
+  await attachFiles(target.files);
+  target.value = "";
+};
+
+input.onpaste = ({ clipboardData }) => {
+  if (!$("#attach").hidden) attachFiles(clipboardData.files);
+};
+
 stopButton.onclick = () => running?.abort();
 
 $("#forget").onclick = () => {
   running?.abort();
   conversation = [];
+  attach([]);
   turns.replaceChildren();
 };

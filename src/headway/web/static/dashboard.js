@@ -143,6 +143,7 @@ function draw(state) {
   fill("#models tbody", state.models ?? [], localModel);
   update($("#model"), [new Text(model)]);
   $("#chat").dataset.model = state.chat_model ?? "";
+  $("#attach").hidden = !state.chat_sees;
   $("#since").textContent = `${timeline.seconds} s ago`;
   $("#hidden").textContent = timeline.hidden ? `${timeline.hidden.toLocaleString("en")} more not shown` : "";
   fill("#headroom", headroom, capacity);

@@ -99,6 +99,7 @@ def _read_rope(file: GgufFile, metadata: Config) -> dict[str, Any]:
     rope = {
         "rope_theta": metadata.number("rope.freq_base", 10_000.0),
         "gguf_attn_factor": given.get("rope.scaling.attn_factor"),
+        "mrope_section": given.get("rope.dimension_sections"),
     }
     if (divisors := file.tensors.get("rope_freqs.weight")) is not None:
         rope["gguf_divisors"] = divisors.decode().tolist()

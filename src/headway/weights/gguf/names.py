@@ -57,6 +57,20 @@ def quant_of(name: str) -> str:
     return found[-1] if found else Path(_PART.sub(".gguf", name)).stem
 
 
+def choose_projector(model: str, names: Iterable[str]) -> list[str]:
+    """The `mmproj` file for a model, unless each one's name says that it is another model's."""
+
+    def words(name: str) -> set[str]:
+        return set(re.findall(r"[a-z0-9]+", _QUANT.sub("", f"/{Path(name).name}").lower()))
+
+    def rank(name: str) -> tuple[int, bool, str]:
+        return -len(words(name)), quant_of(name).upper() not in ("F16", "BF16"), name
+
+    allowed = words(model) | {"mmproj", "model"}
+    projectors = (name for name in names if {"mmproj", "gguf"} <= words(name) <= allowed)
+    return sorted(projectors, key=rank)[:1]
+
+
 def gguf_in_folder(folder: Path, quant: str | None) -> Path:
     names = [str(file.relative_to(folder)) for file in folder.rglob("*.[gG][gG][uU][fF]")]
     return folder / choose_gguf(str(folder), names, quant)[0]
