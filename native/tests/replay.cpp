@@ -129,6 +129,12 @@ void encode(Model& model) {
   for (std::string call; std::cin >> call;) {
     if (call == "start") {
       encoder.start({next<Ids>(), next<Ids>(), next<Ids>(), next<Ids>()});
+    } else if (call == "start_image") {
+      const Array<uint8_t> pixels;
+      const int height = next<int>();
+      encoder.start_image(pixels.values, height, next<int>());
+    } else if (call == "advance_stages") {
+      encoder.advance_stages(next<int>());
     } else if (call == "advance") {
       encoder.advance(next<int>());
     } else {
@@ -167,13 +173,20 @@ int main(int count, char** arguments) {
     return 0;
   }
   Runner runner{model, next<Ids>(), next<int>(), next<bool>(), next<bool>()};
+  ImageRows images;
   for (std::string call; std::cin >> call;) {
     if (call == "assign") {
       assign(runner);
       continue;
     }
+    if (call == "add_images") {
+      images = {next<Ids>(), Array<float>().values, next<Ids>(), next<Ids>(), next<Ids>()};
+      continue;
+    }
     require(call == "step", "the script has an unknown call");
-    for (const Output& output : runner.step(next_step())) {
+    StepInput step = next_step();
+    step.images = std::exchange(images, {});
+    for (const Output& output : runner.step(step)) {
       std::printf("%d %.9g\n", output.token, output.logprob);
     }
   }

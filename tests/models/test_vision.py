@@ -1,11 +1,13 @@
 """Vision towers, and the models that read them, against transformers."""
 
+import json
 import shutil
 from dataclasses import replace
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from headway import SamplingParams
 from headway.backends.cpu import _native
@@ -61,7 +63,9 @@ def test_each_family_matches_transformers(seeing, name, monkeypatch):
     folder = seeing(name)
     model, inputs = oracle(folder), [oracle_inputs(folder, name, chat) for chat in CHATS]
     (rounded,) = native(folder, quantization="int8").chat(TWO_IMAGES, PARAMS)
-    assert_errors_within(reply_errors(model, inputs[0], rounded), 0.15, 1, "int8")
+    # Random recurrent layers magnify int8's rounding, with or without an image.
+    bounds = (0.2, 2) if name == "qwen3.5" else (0.1, 1)
+    assert_errors_within(reply_errors(model, inputs[0], rounded), *bounds, "int8")
     for instruction_set in _native.instruction_sets():
         monkeypatch.setenv("HEADWAY_ISA", instruction_set)
         results = native(folder, max_num_batched_tokens=37).chat(CHATS, PARAMS)
@@ -164,6 +168,13 @@ def test_a_gguf_model_finds_its_own_tower(model, names, expected):
 def test_a_tower_that_llama_cpp_converted_matches(seeing, name, tmp_path):
     folder = shutil.copytree(seeing(name), tmp_path / "model")
     edit_json(folder / "preprocessor_config.json", image_seq_length=64)
+    if name == "gemma3":  # As it was published, and as the converter expects it.
+        stored = load_file(folder / "model.safetensors").items()
+        nested = {k.replace("vision_tower.", "vision_tower.vision_model."): v for k, v in stored}
+        save_file(nested, folder / "model.safetensors", {"format": "pt"})
+    if name == "small gemma4":  # The file does not say which token pads, and it is always this.
+        text = json.loads((folder / "config.json").read_text())["text_config"]
+        edit_json(folder / "config.json", text_config=text | {"pad_token_id": 0})
     file = convert(folder, tmp_path / "mmproj.gguf", "--mmproj", "--outtype", "f32")
     # The file does not say how large Qwen's and Gemma 4's pictures may be.
     most = {"qwen3.5": 6000 // 64, "idefics3": 2048}.get(name, 70)

@@ -6,6 +6,7 @@ import subprocess
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -21,17 +22,20 @@ from headway.backends.cpu import _native, executor, packing
 from headway.backends.cpu.lowering import lower
 from headway.backends.reference import executor as reference_executor
 from headway.backends.reference.sampling import draw, sample
+from headway.config.options import Options
 from headway.core.sequence import Draft
 from headway.core.step import DRAW
+from headway.loader.vision import open_vision
 from headway.models.families import build_program
 from headway.weights.source import open_checkpoint
 from tests.support.accuracy import EVERY_EXPERT, REROUTED, assert_errors_within, with_every_expert
 from tests.support.checkpoints import FAMILIES, WIDE, WIDE_MIXTURE, write_checkpoint
 from tests.support.compressed import write_mixed_folder
 from tests.support.encoders import cosines
-from tests.support.engines import engine_of, random_prompt, reference
+from tests.support.engines import engine_of, native, random_prompt, reference
 from tests.support.gguf_blocks import write_mixed_gguf
 from tests.support.recording import Recorder
+from tests.support.vision import asking, photograph
 
 pytestmark = pytest.mark.slow
 
@@ -288,3 +292,49 @@ def test_an_encoder_agrees_with_transformers_whole_and_in_pieces(
         outputs = [run(*command, name, str(n), input=script) for n in build.threads]
         (line,) = {line for output in outputs for line in output.splitlines()}
         assert cosines(np.float32(line.split()).reshape(expected.shape), expected).min() > least
+
+
+@pytest.fixture(scope="module", params=["qwen3.5", "gemma3", "small gemma4"])
+def seen(request, seeing):
+    """Scripts for a tower and its model, with the results of the build that matches transformers."""
+    folder = seeing(request.param)
+    llm = native(folder, max_num_batched_tokens=37, speculation=False)
+    engine, checkpoint = engine_of(llm), open_checkpoint(folder)
+    engine.scheduler.budget.allowance = 0
+    tower, files, _ = open_vision(checkpoint, llm._model.tokenizer, 301, Options())
+    of_tower, of_model, limits = Recorder(), Recorder(), engine.scheduler.config
+    steps, pieces, encoder = [], [], engine.image_encoder
+    run_step, encode = engine.executor.run, encoder.encode
+    engine.executor.run = lambda step: steps.append(step) or run_step(step)
+    encoder.encode = lambda piece: pieces.append(piece) or encode(piece)
+    params = SamplingParams(max_tokens=3, temperature=0, logprobs=0, ignore_eos=True)
+    (result,) = llm.chat([asking("of " * 110, photograph(size=(60, 40)), "the keys")], params)
+    image = pieces[0].image
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(packing, "_native", of_tower.module)
+        lower(packing.Packing(tower.program, files, "none", ""))
+        of_tower.encoder()
+        of_tower.start_image(image.pixels, image.height, image.width)
+        for piece in pieces[:3] + pieces[-1:]:
+            of_tower.advance_stages(piece.end)
+        of_tower.result()
+        for module in (executor, packing):
+            monkeypatch.setattr(module, "_native", of_model.module)
+        model = lower(packing.Packing(tower.seen_by(llm._model.program), checkpoint, "none", ""))
+        scribe = executor.CpuExecutor(model, limits.most_pages, limits.block_size, "auto")
+        scribe.tower = encoder
+        for step in steps:
+            scribe.run(step)
+    (reply,) = result.outputs
+    drawn = [
+        (token, top[token].logprob)
+        for token, top in zip(reply.token_ids, reply.logprobs, strict=True)
+    ]
+    return [(of_tower.lines, encoder._embeddings[image.digest]), (of_model.lines, np.array(drawn))]
+
+
+def test_images_give_the_same_in_each_build(replay, seen):
+    command, build = replay
+    for (lines, expected), name in product(seen, build.instruction_sets):
+        (output,) = {run(*command, name, str(n), input="\n".join(lines)) for n in build.threads[:2]}
+        np.testing.assert_allclose(np.float32(output.split()), expected.ravel(), atol=0.05)

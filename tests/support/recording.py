@@ -39,7 +39,9 @@ class Recorder:
             Format=_native.Format,
             Model=lambda instruction_set, threads: self,
             Runner=lambda model, *pool: self._begin("runner", *pool),
-            StepInput=spell,
+            StepInput=lambda *fields: SimpleNamespace(
+                text=spell(*fields), add_images=self.add_images
+            ),
             Sampling=spell,
         )
 
@@ -48,7 +50,7 @@ class Recorder:
         return self
 
     def step(self, step):
-        self.lines.append(spell("step", step))
+        self.lines.append(spell("step", step.text))
         return []
 
     def __getattr__(self, method):
