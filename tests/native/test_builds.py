@@ -296,7 +296,7 @@ def test_an_encoder_agrees_with_transformers_whole_and_in_pieces(
 
 @pytest.fixture(scope="module", params=["qwen3.5", "gemma3", "small gemma4"])
 def seen(request, seeing):
-    """Scripts for a tower and its model, with the results of the build that matches transformers."""
+    """Scripts for a tower and its model, each with what the installed build gives."""
     folder = seeing(request.param)
     llm = native(folder, max_num_batched_tokens=37, speculation=False)
     engine, checkpoint = engine_of(llm), open_checkpoint(folder)
