@@ -135,6 +135,7 @@ def test_gguf_as_it_is_published(tmp_path):
         for name, file in expected.items():
             assert Path(found[f"find_model {name}"]).name == file
             assert "Config object" in found[f"find_config {name}"]
+    assert list((tmp_path / "hub").rglob("mmproj-Q4_K_M.gguf"))
 
     del files["m-Q4_K_M.gguf"]
     message = fetch(files, tmp_path / "other", "team/m-GGUF")["find_model team/m-GGUF"]

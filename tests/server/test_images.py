@@ -154,6 +154,7 @@ def declaring(width, height):
 BAD_FILES = {
     "pixels": declaring(60_000, 60_000),
     "50,000,000 pixels": declaring(8000, 8000),
+    "on a side": declaring(1, 40_000_000),
     "incomplete": PNG[: len(PNG) // 2],
     "damaged": saved(TEMPLE, "JPEG")[:-500],
     "not a PNG": b"%PDF-1.7",

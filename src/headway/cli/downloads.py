@@ -1,6 +1,5 @@
 """`headway pull`, `list` and `remove`."""
 
-from contextlib import suppress
 from datetime import datetime
 from typing import Annotated
 
@@ -10,9 +9,9 @@ from headway.cli.output import Output
 from headway.core.errors import ModelError
 from headway.core.sizes import format_size
 from headway.web.sheet import Sheet, Table
+from headway.weights.hub import download_for_images
 from headway.weights.on_disk import find_on_disk, models_on_disk, remove_from_disk
 from headway.weights.source import find_model
-from headway.weights.tower_files import find_projector
 
 Names = Annotated[
     list[str], typer.Argument(metavar="MODEL...", help="Each a Hugging Face name, or REPO:QUANT.")
@@ -26,9 +25,7 @@ def pull(
     """Download models into Hugging Face's cache, unless they are there."""
     for model in models:
         path = find_model(model, revision)
-        if path.is_file():
-            with suppress(ModelError):  # Most models have no vision tower.
-                find_projector(path)
+        download_for_images(path)
         print(f"{model} is at {path}")
 
 

@@ -14,9 +14,10 @@ from headway.images.sources import image_error
 from headway.models.vision.tower import Layout, Processor, Size
 
 MAX_PIXELS = 50_000_000
+MAX_SIDE = 65_535
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
-_TOO_LARGE = f"has over {MAX_PIXELS:,} pixels"
+_TOO_LARGE = f"has over {MAX_PIXELS:,} pixels, or over {MAX_SIDE:,} on a side"
 _Turn = Image.Transpose
 # By EXIF's orientation. From 5 on, the width and the height change places.
 _TURNS = {
@@ -38,7 +39,7 @@ class Picture:
         self._file, self._number = file, number
         with self._opened() as image:
             size, self._orientation = image.size, _orientation(image)
-        if size[0] * size[1] > MAX_PIXELS:
+        if size[0] * size[1] > MAX_PIXELS or max(size) > MAX_SIDE:
             raise image_error(number, _TOO_LARGE)
         self.size = Size(*size[::-1]) if self._orientation >= 5 else Size(*size)
 

@@ -1,14 +1,20 @@
 """Fetches checkpoints from Hugging Face, through its own cache."""
 
 import glob
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 from headway.core.errors import ModelError
 from headway.models.families import is_encoder
-from headway.weights.gguf.names import choose_gguf, gguf_in_folder, is_gguf_listing, parts_of
+from headway.weights.gguf.names import (
+    choose_gguf,
+    choose_projector,
+    gguf_in_folder,
+    is_gguf_listing,
+    parts_of,
+)
 from headway.weights.headers import Listing, TensorHeader
 from headway.weights.safetensors import WEIGHT_INDEX, check_config, read_config, weight_files
 from headway.weights.sentence_transformers import (
@@ -161,25 +167,26 @@ def cached_gguf(repo: str, quant: str | None, revision: str | None) -> Path | No
 def download_gguf(repo: str, quant: str | None, revision: str | None) -> Path:
     from huggingface_hub import list_repo_files, snapshot_download
 
-    names = choose_gguf(repo, list_repo_files(repo, revision=revision), quant)
-    patterns = [glob.escape(name) for name in names]
+    listed = list_repo_files(repo, revision=revision)
+    names = choose_gguf(repo, listed, quant)
+    patterns = [glob.escape(name) for name in (*names, *choose_projector(names[0], listed))]
     return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns), names[0])
 
 
-def download_beside(file: Path, choose: Callable[[list[str]], list[str]]) -> None:
-    """Fetches some more files of the repository that a cached file or folder came from."""
+def download_for_images(model: Path) -> None:
+    """What a model in the cache needs to see, which whoever fetched it may have left out."""
     from huggingface_hub import list_repo_files, snapshot_download
 
-    snapshots = [each for each in (file, *file.parents) if each.parent.name == "snapshots"]
+    snapshots = [each for each in (model, *model.parents) if each.parent.name == "snapshots"]
     if not snapshots or not (cached := snapshots[0].parents[1]).name.startswith("models--"):
         return
     repo, commit = cached.name.removeprefix("models--").replace("--", "/"), snapshots[0].name
     with explaining_errors(repo):
-        if names := choose(list_repo_files(repo, revision=commit)):
-            patterns = list(map(glob.escape, names))
-            snapshot_download(
-                repo, revision=commit, cache_dir=cached.parent, allow_patterns=patterns
-            )
+        names = PROCESSOR_FILES
+        if model.is_file():
+            names = choose_projector(model.name, list_repo_files(repo, revision=commit))
+        if names:
+            snapshot_download(repo, revision=commit, allow_patterns=list(map(glob.escape, names)))
 
 
 def fetch_gguf_headers(repo: str, quant: str | None, revision: str | None, folder: Path) -> Path:

@@ -2,9 +2,7 @@
 
 import re
 from collections.abc import Collection
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from headway.core.errors import ModelError
 from headway.core.files import read_json_object
@@ -24,6 +22,7 @@ _IN_SAFETENSORS = re.compile(
     r"|((?:connector|multi_modal_projector|embed_vision)\..*))"
 )
 _LAYER = re.compile(r"(?<=^v\.blk\.)\d+")
+_PULL = "if the model is from the hub, run `headway pull` on it"
 _VISION_KEYS = {
     "hidden_size": "embedding_length",
     "image_size": "image_size",
@@ -117,7 +116,7 @@ def open_tower(
     if not family:
         return None
     if projector or path.is_file():
-        return _Projector(projector or find_projector(path), family, text, most_tokens)
+        return _Projector(Path(projector or _find_projector(path)), family, text, most_tokens)
     model = Config(read_json_object(path / "config.json", ModelError), str(path / "config.json"))
     if (
         model.fields.get("model_type") not in family.model_types
@@ -127,33 +126,20 @@ def open_tower(
     return _InFolder(path, family, Settings(model, _read_processor(path), text, most_tokens))
 
 
-def find_projector(model: Path) -> Path:
+def _find_projector(model: Path) -> Path:
     """Beside the model, or one folder up where each quantisation has its own."""
-
-    def on_disk() -> list[str]:
-        files = [*model.parent.glob("*mmproj*"), *model.parent.parent.glob("*mmproj*")]
-        return choose_projector(model.name, map(str, files))
-
-    if not on_disk():
-        with suppress(ModelError):
-            hub.download_beside(model, lambda names: choose_projector(model.name, names))
-    if not (found := on_disk()):
-        raise ModelError(f"there is no mmproj file beside {model.name}; name one with --mmproj")
+    files = [*model.parent.glob("*mmproj*"), *model.parent.parent.glob("*mmproj*")]
+    if not (found := choose_projector(model.name, map(str, files))):
+        raise ModelError(f"there is no mmproj file beside {model.name}; see --mmproj, or {_PULL}")
     return Path(found[0])
 
 
 def _read_processor(folder: Path) -> Config:
-    def on_disk() -> dict[str, Any]:
-        older, newer = (folder / name for name in hub.PROCESSOR_FILES)
-        nested = (
-            read_json_object(newer, ModelError).get("image_processor") if newer.exists() else {}
-        )
-        if nested and isinstance(nested, dict):
+    older, newer = (folder / name for name in hub.PROCESSOR_FILES)
+    if newer.exists():
+        whole = Config(read_json_object(newer, ModelError), str(newer))
+        if (nested := whole.section("image_processor")).fields:
             return nested
-        return read_json_object(older, ModelError) if older.exists() else {}
-
-    if not on_disk():
-        hub.download_beside(folder, lambda names: hub.PROCESSOR_FILES)
-    if not (fields := on_disk()):
-        raise ModelError(f"{folder} has no {hub.PROCESSOR_FILES[0]}")
-    return Config(fields, f"the image processor's config in {folder}")
+    if not older.exists():
+        raise ModelError(f"{older} is missing; {_PULL}")
+    return Config(read_json_object(older, ModelError), str(older))
