@@ -214,7 +214,7 @@ def test_the_dashboard_lists_replicas_and_chats_with_the_chosen_one(fleet):
         page.fill("#message", "Say hello.")
         page.click("#send")
         expect(page.locator(".turn.assistant")).not_to_be_empty(timeout=30_000)
-        page.locator("#fleet a").last.click()
+        page.locator("#fleet a").nth(2).click()
         expect(page.locator("#model")).to_have_text(RANDOM, timeout=30_000)
         assert page.locator("img").count() == 0
 

@@ -29,6 +29,13 @@ def assert_right_or_marked(path):
         return False
     if spec.doubts:
         return False
+    if spec.task != "generate":
+        config = transformers.AutoConfig.from_pretrained(path)
+        with torch.device("meta"):
+            model = transformers.AutoModel.from_config(config, add_pooling_layer=False)
+        assert spec.parameters.total == pytest.approx(model.num_parameters(), rel=0.01)
+        assert spec.footprint.held(CONTEXT).total == 0
+        return True
     model = model_in_transformers(path)
     assert spec.parameters.total == pytest.approx(model.num_parameters(), rel=0.01)
     assert spec.footprint.held(CONTEXT).total == pytest.approx(

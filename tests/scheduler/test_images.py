@@ -19,6 +19,8 @@ COST, RATE = TowerCost(((1, 0), *[(4, 0.1)] * 4), token_bytes=10), 0.001
 
 
 class SeeingRig(Rig):
+    rate = RATE
+
     def __init__(self, **limits):
         super().__init__(itl_budget=BUDGET, **limits)
         self.scheduler.images = ImageScheduler(COST, self.scheduler.budget)
@@ -30,7 +32,7 @@ class SeeingRig(Rig):
         assert not start or self._done == (image.digest, start)
         self.encoded &= self.encoded if start else kept
         self._done = image.digest, end
-        self.now += RATE * (COST.operations(image, end) - COST.operations(image, start))
+        self.now += self.rate * (COST.operations(image, end) - COST.operations(image, start))
         if end == COST.units(image):
             self.encoded.add(image.digest)
 
@@ -55,6 +57,8 @@ def test_streams_keep_their_budget_and_short_prompts_go_on_while_images_are_enco
     asked = [rig.ask_about(1, 2), rig.ask_about(3)]
     rig.step(10)
     short = rig.submit(prompt=30, reply=1)
+    rig.step(40)
+    rig.rate *= 2  # Another process takes a core.
     rig.until(lambda: all(each.finish for each in asked))
     assert short.first_token_at - short.arrived_at < 3 * BUDGET
     ends = [step.ended_at for step in rig.steps if any(s is stream for s, _, _ in step.plan)]

@@ -18,6 +18,7 @@ from headway.backends.cuda.device import Device
 from headway.backends.cuda.executor import CudaExecutor
 from headway.backends.cuda.formats import GGUF_FORMATS, Formats
 from headway.backends.cuda.kernels import codes, common
+from headway.backends.cuda.kernels.attention import widest_head
 from headway.backends.cuda.kernels.rowwise import fill_in
 from headway.backends.cuda.weights import Weights
 from headway.engine.warmup import made_up_step
@@ -55,6 +56,8 @@ def compile_all(capability, shared_bytes):
     triton.JITFunction.run = compile_only
     dtype = torch.bfloat16 if capability >= 80 else torch.float16
     for fields, quantization, kv_dtype in MODELS:
+        if "global_head_dim" in fields:
+            fields = fields | {"global_head_dim": min(fields["global_head_dim"], widest_head())}
         with tempfile.TemporaryDirectory() as name:
             folder = write_checkpoint(Path(name), **fields)
             program, checkpoint = build_program(read_config(folder)), Safetensors(folder)

@@ -11,6 +11,7 @@ from headway.core.errors import EngineError, HeadwayError, Overloaded
 from headway.core.sequence import Finish, Sequence
 from headway.core.step import AsyncExecutor, Clock, Executor, ImageEncoder, StepResult
 from headway.engine.events import Observer, ScheduledStep, Step, Update
+from headway.engine.images import encode_in_time
 from headway.engine.launches import Launches
 from headway.engine.results import take_draw, take_outputs, without_ended
 from headway.scheduler.admission import Admission
@@ -205,10 +206,12 @@ class Engine:
         """The tower goes first, so that its time falls within the gap that this step ends."""
         if not step.image_piece:
             return step
-        assert self.image_encoder
-        self.image_encoder.encode(step.image_piece[1])
+        assert self.image_encoder and self.scheduler.images
+        sequence, piece = step.image_piece
+        done = encode_in_time(self.image_encoder, self.scheduler.images, piece, self.clock)
         now = self.clock()
-        return step._replace(started_at=now, encoding=now - step.started_at)
+        encoding = now - step.started_at
+        return step._replace(started_at=now, encoding=encoding, image_piece=(sequence, done))
 
     def _step_with_overlap(
         self, launches: Launches, may_launch: bool = True

@@ -10,14 +10,17 @@ from headway.backends.cuda.device import find_device
 from headway.backends.cuda.executor import LOGIT_ROWS, CudaExecutor
 from headway.backends.cuda.formats import FLOATS, Formats
 from headway.backends.cuda.graphs import graph_shapes
+from headway.backends.cuda.kernels.attention import widest_head
 from headway.backends.cuda.state import Cells
 from headway.backends.cuda.weights import Weights
+from headway.backends.refusal import refusal
 from headway.config.options import Options
 from headway.core.errors import OptionError
 from headway.core.sampling import MAX_LOGPROBS, SamplingParams
 from headway.core.step import HiddenExecutor
 from headway.engine.warmup import made_up_step
 from headway.loader.backend import INSTALL_CUDA, Companion, OnLoaded, warn_of_rounding
+from headway.models import ops
 from headway.models.program import Program
 from headway.scheduler.config import SchedulerConfig
 from headway.weights.checkpoint import Checkpoint
@@ -50,6 +53,10 @@ class CudaBackend:
 
     @_as_memory_error()
     def prepare(self, program: Program, checkpoint: Checkpoint, on_loaded: OnLoaded) -> int:
+        attentions = (op for op in program.ops if isinstance(op, ops.Attention))
+        if wide := next((op for op in attentions if op.keys.head_dim > widest_head()), None):
+            cause = f"this card has too little shared memory for heads of {wide.keys.head_dim}"
+            raise refusal("cuda", wide, cause)
         saved_as_fp16 = checkpoint.tensor(program.head.parts[0]).encoding.name == "F16"
         bf16 = self._device.has_bf16 and not saved_as_fp16
         dtype = torch.bfloat16 if bf16 else torch.float16

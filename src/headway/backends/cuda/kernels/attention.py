@@ -17,6 +17,7 @@ from headway.backends.cuda.kernels.common import (
     dot,
     early_launch,
     floats,
+    has_small_tiles,
     is_last_to_finish,
     multiprocessors,
     stages_that_fit,
@@ -38,8 +39,13 @@ _LOWEST = tl.constexpr(-1e30)
 
 
 def prompt_block_tokens(state: KvState, query_heads: int) -> int:
-    queries = _PROMPT_QUERIES if state.head_dim <= 256 else _PROMPT_QUERIES // 2
+    is_narrow = state.head_dim <= (128 if has_small_tiles() else 256)
+    queries = _PROMPT_QUERIES if is_narrow else _PROMPT_QUERIES // 2
     return max(1, queries * state.heads // query_heads)
+
+
+def widest_head() -> int:
+    return 256 if has_small_tiles() else 1024
 
 
 def extra_tasks(state: KvState) -> int:
@@ -237,6 +243,7 @@ def attend(
 
 def _launch_shape(queries: int, padded: int) -> dict[str, int]:
     """Wide heads take fewer keys at once, to fit in shared memory."""
-    keys, warps = max(16, min(64, 8192 // padded)), 8 if queries * padded > 8192 else 4
+    keys = max(16, min(64, (4096 if has_small_tiles() else 8192) // padded))
+    warps = 8 if queries * padded > 8192 else 4
     stages = stages_that_fit(3, 4 * keys * padded, besides=2 * queries * (padded + keys))
     return {"KEYS": keys, "num_warps": warps, "num_stages": stages}

@@ -44,6 +44,11 @@ def shared_memory() -> int:
     return int(card.shared_memory_per_block_optin)
 
 
+def has_small_tiles() -> bool:
+    """A T4 has little shared memory, and keeps a product's operands there in 32 bits."""
+    return not INTERPRETED and shared_memory() <= 64 * 2**10
+
+
 def stages_that_fit(wanted: int, stage_bytes: int, besides: int = 0) -> int:
     """How many turns of a loop can have their loads in flight."""
     return max(1, min(wanted, (shared_memory() - besides) // stage_bytes))
