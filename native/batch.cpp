@@ -156,8 +156,8 @@ void Batch::add_images(const ImageRows& images) {
 }
 
 const int* Batch::two_way_ends(const Span& span, int group) const {
-  const bool is_two_way =
-      !images_->ends.empty() && std::ranges::count(images_->two_way_groups, group);
+  const std::vector<int>& groups = images_->two_way_groups;
+  const bool is_two_way = !images_->ends.empty() && std::count(groups.begin(), groups.end(), group);
   return is_two_way ? &images_->ends[span.first_row] : nullptr;
 }
 

@@ -53,7 +53,8 @@ class PlaceImages : public Op {
               "an image's embedding does not fit");
     }
     pass.queue_rows([this, &pass](int row, int) {
-      std::ranges::copy(pass.embedding(row), pass[target_][row]);
+      const std::span<const float> embedding = pass.embedding(row);
+      std::copy(embedding.begin(), embedding.end(), pass[target_][row]);
     });
   }
 

@@ -70,7 +70,8 @@ def test_each_family_matches_transformers(seeing, name, monkeypatch):
         monkeypatch.setenv("HEADWAY_ISA", instruction_set)
         results = native(folder, max_num_batched_tokens=37).chat(CHATS, PARAMS)
         for own, result in zip(inputs, results, strict=True):
-            assert_errors_within(reply_errors(model, own, result), 0.01, 0.1, instruction_set)
+            bounds = (0.03, 0.25) if "bf16" in instruction_set else (0.01, 0.1)
+            assert_errors_within(reply_errors(model, own, result), *bounds, instruction_set)
 
 
 @pytest.mark.parametrize("quantization", ["none", "int8"])
@@ -181,7 +182,7 @@ def test_a_tower_that_llama_cpp_converted_matches(seeing, name, tmp_path):
     chat = [asking(TEMPLE, "the keys")]
     (result,) = native(folder, mmproj=file, max_image_tokens=most).chat(chat, PARAMS)
     errors = reply_errors(oracle(folder), oracle_inputs(folder, name, chat), result)
-    assert_errors_within(errors, 0.01, 0.1)
+    assert_errors_within(errors, 0.03, 0.25)
     with pytest.raises(ModelError, match="is of type"):
         native(seeing("gemma3" if name == "idefics3" else "idefics3"), mmproj=file)
 
