@@ -74,7 +74,7 @@ def test_each_family_matches_transformers(seeing, name, monkeypatch):
             assert_errors_within(reply_errors(model, own, result), *bounds, instruction_set)
 
 
-@pytest.mark.parametrize("quantization", ["none", "int8"])
+@pytest.mark.parametrize("quantization", ["none", pytest.param("int8", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", SEEING)
 def test_a_reply_is_bit_identical_however_it_is_scheduled(seeing, name, quantization, monkeypatch):
     params = replace(PARAMS, max_tokens=60, repetition_penalty=1.3)

@@ -23,6 +23,7 @@ def traces(plot):
     return {trace.get("name"): trace for trace in plot["figure"]["data"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", VIEWS)
 def test_any_mix_of_extremes_gets_charts_or_a_message_beside_a_field(name, short_trials):
     rng, controls = random.Random(name), VIEWS[name].controls

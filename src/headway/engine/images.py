@@ -6,7 +6,7 @@ from headway.core.step import Clock, ImageEncoder, ImagePiece
 from headway.scheduler.images import ImageScheduler
 
 _PARTS = 3
-_LEAST_PART = 4
+_LEAST_PART = 2
 _TOLERANCE = 1.05
 
 
