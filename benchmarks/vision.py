@@ -3,15 +3,17 @@
 import argparse
 import asyncio
 import io
+import resource
 import secrets
 import statistics
 import time
-from base64 import b64encode
+from base64 import b64decode, b64encode
 from functools import partial
 from pathlib import Path
 
 import aiohttp
 import numpy as np
+import psutil
 from PIL import Image
 from sklearn.datasets import load_sample_image
 
@@ -21,6 +23,7 @@ from benchmarks.retrieval import STREAMS, chat
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTIONS = ("What is this building?", "What colour is the sky?")
+_SPARE_BYTES = 256 * 2**20
 
 
 def new_photograph() -> str:
@@ -51,23 +54,24 @@ def first_tokens(args: argparse.Namespace) -> str:
     starts = {
         "Headway, int8": partial(servers.headway, MODEL, "--quantization", "int8"),
         "Headway, Q8_0 files": partial(servers.headway, model, "--mmproj", tower),
-        "llama.cpp, Q8_0 files": partial(
-            servers.llama_cpp, args.llama_cpp, model, "--mmproj", tower, "-np", 1, "-c", 4096
-        ),
     }
+    llama_cpp = partial(servers.llama_cpp, args.llama_cpp, model, "--mmproj", tower, "-np", 1)
+    for flash in ("on", "off"):
+        starts[f"llama.cpp, Q8_0 files, `-fa {flash}`"] = partial(llama_cpp, "-fa", flash)
     runs = {name: [] for name in starts}
     for _ in range(args.rounds):
         for name, start in starts.items():
             with start() as server:
                 runs[name].append(asyncio.run(ask(server.url)))
-    theirs, rows = np.array([*runs.values()][-1])[:, 0, 0], []
+    peers = [np.array(rounds)[:, 0, 0] for name, rounds in runs.items() if "llama.cpp" in name]
+    theirs, rows = min(peers, key=np.median), []
     for name, rounds in runs.items():
         first, second = np.array(rounds)[:, :, 0].T
         ratios = (f"{statistics.median(each):.2f}" for each in (theirs / first, first / second))
         rows.append(
             [name, rounds[0][0][1], *(figure(np.median(t)) for t in (first, second)), *ratios]
         )
-    header = ["", "prompt", "first, s", "second, s", "llama.cpp's first ÷ this", "first ÷ second"]
+    header = ["", "prompt", "first, s", "second, s", "llama.cpp's best ÷ this", "first ÷ second"]
     return table(header, rows)
 
 
@@ -94,8 +98,37 @@ def streams(args: argparse.Namespace) -> str:
     return table(header, rows)
 
 
+def bad_files(args: argparse.Namespace) -> str:
+    photograph = b64decode(new_photograph().partition(",")[2])
+    Image.new("1", (30_000, 30_000)).save(huge := io.BytesIO(), "PNG")
+    files = {
+        "a small PNG of 30,000 × 30,000 pixels": huge.getvalue(),
+        "the first half of the photograph": photograph[: len(photograph) // 2],
+        "text": b"This is not an image.",
+    }
+
+    async def refusal_ms(server: str, file: bytes) -> float:
+        async with servers.session(server) as http:
+            started = time.perf_counter()
+            try:
+                await first_token(http, f"data:image/png;base64,{b64encode(file).decode()}", "?")
+            except aiohttp.ClientResponseError as error:
+                if error.status == 400:
+                    return 1000 * (time.perf_counter() - started)
+        raise RuntimeError("the file did not get 400")
+
+    with servers.headway(MODEL, "--quantization", "int8") as server:
+        room = psutil.Process(server.pid).memory_info().data + _SPARE_BYTES
+        resource.prlimit(server.pid, resource.RLIMIT_DATA, (room, room))
+        rows = [
+            [name, figure(max(asyncio.run(refusal_ms(server.url, file)) for _ in range(5)))]
+            for name, file in files.items()
+        ]
+    return table(["file", "slowest of five refusals, ms"], rows)
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (first_tokens, streams)}
+    parts = {part.__name__: part for part in (first_tokens, streams, bad_files)}
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add(
