@@ -85,7 +85,7 @@ def profile(name: str, width: str, workloads: list[str]) -> dict[str, dict[str, 
     )
     timer, columns = StepTimer(model), {}
     model.engine.observers.append(timer)
-    server = listener.make_server(create_local_site(Models.alone(name, model), Keys()))
+    server = listener.Server(create_local_site(Models.alone(name, model), Keys()))
     with (
         listener.bind("127.0.0.1", 0) as socket,
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as client,

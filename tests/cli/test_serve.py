@@ -1,5 +1,6 @@
 """`headway serve` as a process."""
 
+import json
 import os
 import signal
 import sys
@@ -36,12 +37,21 @@ def test_memory_is_the_weights_and_used_pages_and_there_is_no_torch(tmp_path):
     assert "Memory fits" in (tmp_path / "log").read_text()
 
 
-def test_the_key_can_come_from_the_environment_and_the_name_from_a_flag(tiny, tmp_path):
-    environment = os.environ | {"HEADWAY_API_KEY": "SECRET"}
-    flags = ["--served-model-name", "mine", "--no-enable-prefix-caching", "--enforce-eager"]
+def test_a_server_with_a_key_several_names_json_logs_and_too_many_threads(tiny, tmp_path):
+    environment = os.environ | {"HEADWAY_API_KEY": "SECRET", "HEADWAY_LOG_FORMAT": "json"}
+    flags = ["--served-model-name", "mine", "--served-model-name", "gpt-5"]
+    flags += ["--no-enable-prefix-caching", "--enforce-eager", "--threads", os.cpu_count() + 1]
     with process_server(tiny, tmp_path / "log", *flags, env=environment) as server:
         assert server.complete().status == 401
-        assert server.complete("SECRET", model="mine").json["model"] == "mine"
+        for name in ("mine", "gpt-5"):
+            assert server.complete("SECRET", model=name).json["model"] == "mine"
+        assert server.complete("SECRET", model="other").status == 404
+        listed = server.ask("/v1/models", key="SECRET").json["data"]
+        assert [each["id"] for each in listed] == ["mine", "gpt-5"]
+    lines = list(map(json.loads, (tmp_path / "log").read_text().splitlines()))
+    assert [line["status"] for line in lines if "status" in line][:4] == [401, 200, 200, 404]
+    (warning,) = (line for line in lines if line["level"] == "warning")
+    assert "--threads" in warning["message"]
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from tests.models.test_llama import LLAMA3
 from tests.models.test_real_weights import CONVERSATIONS
 from tests.support.accuracy import assert_errors_within, token_kls
 from tests.support.checkpoints import FAMILIES, SMOL, YARN, write_checkpoint
+from tests.support.commands import as_json
 from tests.support.engines import native, random_prompt
 from tests.support.gguf_files import PIECES, SHAPE, converted, write_file, write_gguf
 from tests.support.llama_cpp import convert
@@ -230,6 +231,14 @@ def test_a_sentencepiece_vocabulary_its_template_and_a_damaged_file(tmp_path):
 def test_a_missing_file_is_not_sought_on_the_hub(name):
     with pytest.raises(ModelError, match=f"{name} does not exist"):
         find_model(name)
+
+
+def test_a_file_is_known_without_its_suffix_as_ollama_keeps_it(llama, tmp_path):
+    file = write_file(tmp_path / "model.gguf", "llama", *llama)
+    blob = shutil.copy(file, tmp_path / "sha256-0123")
+    np.testing.assert_array_equal(logits(blob), logits(file))
+    sized = [as_json("size", each, "--memory", "1GiB") | {"model": ""} for each in (blob, file)]
+    assert sized[0] == sized[1]
 
 
 def test_a_quantisation_is_chosen_by_its_whole_name():

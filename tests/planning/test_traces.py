@@ -82,10 +82,22 @@ def test_version_1_opens_with_a_warning_about_its_prefixes(caplog):
     assert "does not say which prefixes" in caplog.text
 
 
-def test_version_2_as_it_was_first_written_opens(caplog):
-    first, second = read_trace(HERE / "trace-v2.jsonl")
+@pytest.mark.parametrize("version", [2, 3])
+def test_later_versions_as_they_were_first_written_open(caplog, version):
+    first, second = read_trace(HERE / f"trace-v{version}.jsonl")
     assert [first[1:4], second[1:4]] == [(40, 3, ()), (41, 2, ((first.name, 32),))]
     assert not caplog.text
+
+
+def test_two_servers_that_write_at_once_keep_their_own_prefixes(serve, tmp_path):
+    trace = tmp_path / "trace"
+    old, new = serve(trace=trace), serve(trace=trace)
+    for count, (server, token) in enumerate([(old, 5), (new, 6), (old, 5), (new, 6)], 1):
+        server.complete(prompt=[token] * (39 + count), max_tokens=1)
+        wait_until(lambda count=count: trace.read_text().count('"request"') == count)
+    by_length = {request[1]: request for request in read_trace(trace)}
+    for later in (42, 43):
+        assert by_length[later][3] == ((by_length[later - 2].name, 32),)
 
 
 def test_calibrate_fits_a_running_servers_trace(serve, tiny, tmp_path):

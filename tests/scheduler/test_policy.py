@@ -56,6 +56,20 @@ def test_keys_get_tokens_by_their_share_and_users_split_their_keys():
     assert shares == pytest.approx([0.75, 0.125, 0.125], abs=0.02)
 
 
+def test_a_busy_keys_new_share_applies_from_its_next_request():
+    rig = Rig(max_num_seqs=4, max_queue=2000)
+    for key in "ab" * 500:
+        rig.submit(5, 9, tenant=Tenant(key, ""))
+    rig.step(100)
+    rig.submit(tenant=Tenant("a", "", 3.0))
+    rig.step(1000)
+    served = Counter()
+    for step in rig.steps[100:]:
+        for sequence, start, end in step.plan:
+            served[sequence.tenant.key] += end - start
+    assert served["a"] / served.total() == pytest.approx(0.75, abs=0.02)
+
+
 def test_time_away_earns_no_credit():
     rig = Rig(max_num_seqs=1)
     for _ in range(200):

@@ -5,8 +5,9 @@ import logging
 import pytest
 
 from headway.core.errors import OptionError
+from headway.server import reloading
 from headway.server.keys import Keys
-from tests.support.servers import Answer
+from tests.support.servers import Answer, wait_until
 
 FILE = """\
 version: 1
@@ -54,6 +55,40 @@ def test_neither_keys_nor_text_reach_logs_metrics_or_the_trace(serve, tmp_path, 
     for record in (caplog.text, metrics, (tmp_path / "trace").read_text()):
         assert "staff" in record
         assert "SECRET" not in record
+
+
+def test_a_key_for_metrics_reads_nothing_else(serve, tmp_path):
+    server = serve(keys=keys_from(tmp_path, FILE + "  - {name: m, key: M, metrics_only: true}"))
+    assert server.ask("/metrics", key="M").status == 200
+    for refused in (server.complete("M"), server.ask("/dashboard/state", key="M")):
+        assert (refused.status, refused.error["code"]) == (403, "permission_denied")
+
+
+def test_a_changed_file_applies_and_a_bad_one_keeps_the_old_keys(serve, tmp_path, monkeypatch):
+    monkeypatch.setattr(reloading, "POLL_SECONDS", 0.01)
+    server, file = serve(keys=keys_from(tmp_path, FILE)), tmp_path / "keys.yaml"
+
+    def accepted():
+        return [
+            key for key in ("SECRET-1", "NEW") if server.ask("/v1/models", key=key).status < 400
+        ]
+
+    def has_failed():
+        return server.metric("headway:reload_failed", "0012345", file="keys")
+
+    server.gate.close()
+    running = server.hold("SECRET-1")
+    for keys, expected in (("[SECRET-1, NEW]", ["SECRET-1", "NEW"]), ("NEW", ["NEW"])):
+        file.write_text(FILE.replace("SECRET-1", keys))
+        wait_until(lambda expected=expected: accepted() == expected)
+    server.gate.open()
+    assert Answer(running).status == 200
+    for damage in (lambda: file.write_text(""), lambda: file.write_bytes(b"\xff:["), file.unlink):
+        damage()
+        wait_until(has_failed)
+        assert accepted() == ["NEW"]
+        file.write_text(FILE.replace("SECRET-1", "NEW"))
+        wait_until(lambda: not has_failed())
 
 
 def test_a_file_saved_on_windows_reads_the_same(tmp_path):

@@ -177,7 +177,7 @@ class ThreadServer(Client):
 
 @contextmanager
 def _in_thread(models, make_client, keys=None, origins=()):
-    server = listener.make_server(create_local_site(models, keys or Keys(), origins))
+    server = listener.Server(create_local_site(models, keys or Keys(), origins))
     with listener.bind("127.0.0.1", 0) as socket:
         client = make_client(socket.getsockname()[1])
         thread = threading.Thread(target=server.run, args=([socket],), daemon=True)
@@ -230,7 +230,7 @@ def process_server(model, log, *flags, command=HEADWAY, **options):
 
     def port():
         assert process.poll() is None, log.read_text()
-        return re.search(r"Serving on http://127.0.0.1:(\d+)", log.read_text())
+        return re.search(r"Serving on https?://127.0.0.1:(\d+)", log.read_text())
 
     try:
         client = Client(int(wait_until(port)[1]))

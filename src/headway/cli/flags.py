@@ -24,7 +24,7 @@ ApiKey = Annotated[
     str | None, typer.Option(envvar="HEADWAY_API_KEY", help="A key that clients must send.")
 ]
 ApiKeys = Annotated[
-    Path | None, typer.Option(help="A YAML file of named keys, with their shares and limits.")
+    Path | None, typer.Option(help="A YAML file of named keys and their limits. It is reloaded.")
 ]
 Origins = Annotated[
     list[str] | None,

@@ -9,13 +9,25 @@ import typer
 
 from headway.cli.flags import ApiKey, ApiKeys, Host, Origins, Port, flags_for
 from headway.cli.output import Output, check_writable
+from headway.cli.settings import flags_of, take_settings
+from headway.config.serving import Serving
 
 logger = logging.getLogger(__name__)
 
 
+@flags_for("serving")
 @flags_for("output")
 def fleet(
-    file: Annotated[Path, typer.Argument(metavar="FLEET.yaml", help="The models to serve.")],
+    context: typer.Context,
+    file: Annotated[
+        Path,
+        typer.Argument(
+            metavar="FLEET.yaml",
+            help="The models to serve, and any flags.",
+            is_eager=True,
+            callback=take_settings,
+        ),
+    ],
     *,
     host: Host = "127.0.0.1",
     port: Port = 8000,
@@ -35,6 +47,7 @@ def fleet(
         bool, typer.Option("--dry-run", help="Show the placement, and load nothing.")
     ] = False,
     output: Output,
+    serving: Serving,
 ) -> None:
     """Serve several models and replicas behind one address, on Ray Serve."""
     from headway.fleet.cluster import connect, find_nodes
@@ -44,8 +57,12 @@ def fleet(
     from headway.server import listener
     from headway.server.headers import check_origins
     from headway.server.keys import Keys
+    from headway.server.tls import Tls
 
-    described, keys, origins = read_fleet(file), Keys(api_key, api_keys), allowed_origins or []
+    serving.logs.apply()
+    described = read_fleet(file, flags_of(context))
+    keys, origins = Keys(api_key, api_keys), allowed_origins or []
+    tls = Tls(serving) if serving.ssl_certfile else None
     check_origins(origins)
     check_writable(output.html, file, api_keys)
     demands = size_replicas(described)
@@ -61,5 +78,5 @@ def fleet(
         from headway.fleet.front import create_front
 
         listener.warn_if_open(socket, keys)
-        handles = stack.enter_context(deployed(file.stem, demands, bool(address)))
-        listener.serve(create_front(described, handles, keys, origins), socket)
+        handles = stack.enter_context(deployed(file.stem, demands, bool(address), serving.logs))
+        listener.serve(create_front(described, handles, keys, origins), socket, tls)

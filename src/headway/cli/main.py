@@ -21,6 +21,7 @@ from headway.cli.serve import serve
 from headway.cli.simulate import simulate
 from headway.cli.size import size
 from headway.core.errors import HeadwayError
+from headway.core.logs import LogSettings, log_is_json
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (serve, run, size, check, calibrate, simulate, bench, plan, lab, fleet, chat):
@@ -48,10 +49,12 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     # The tokenizer's own thread pool would only compete with the engine's.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger("headway").setLevel(logging.INFO)
+    LogSettings().apply()
     try:
         app(prog_name="headway")
     except HeadwayError as error:
-        print(f"error: {error}", file=sys.stderr)
+        if log_is_json():
+            logging.getLogger("headway").error("%s", error)
+        else:
+            print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -1,6 +1,7 @@
 """The models that a command is given: by name, or in a file."""
 
 import logging
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +9,7 @@ import typer
 
 from headway.config.options import Options
 from headway.core.errors import OptionError
+from headway.core.files import read_yaml
 from headway.loader.together import Wanted
 
 logger = logging.getLogger(__name__)
@@ -24,12 +26,17 @@ ConfigFile = Annotated[
 ]
 
 
-def wanted_models(names: list[str] | None, config: Path | None, flags: Options) -> list[Wanted]:
+def wanted_models(
+    names: list[str] | None, config: Path | None, flags: Options, settings: Collection[str] = ()
+) -> list[Wanted]:
+    """`settings` are the flags that the file may also hold. If it does, it need list no models."""
+    if config and settings and not read_yaml(config, OptionError).get("models"):
+        config = None
     if bool(names) == bool(config):
-        raise OptionError("give either one or more models, or --config")
-    wanted = _from_file(config) if config else [Wanted(name, name) for name in names or ()]
+        raise OptionError("give either one or more models, or a --config file that lists them")
+    wanted = _from_file(config, settings) if config else [Wanted(n, n) for n in names or ()]
     if len({each.name for each in wanted}) < len(wanted):
-        raise OptionError("a model is given twice; to serve it under two names, use --config")
+        raise OptionError("a model is given twice; for two names, repeat --served-model-name")
     if len(wanted) == 1:
         return wanted
     if flags.revision:
@@ -44,10 +51,10 @@ def wanted_models(names: list[str] | None, config: Path | None, flags: Options) 
     return wanted
 
 
-def _from_file(path: Path) -> list[Wanted]:
+def _from_file(path: Path, settings: Collection[str]) -> list[Wanted]:
     from headway.fleet.file import read_fleet
 
-    entries = read_fleet(path).models
+    entries = read_fleet(path, settings).models
     if any({"replicas", "resources"} & entry.model_fields_set for entry in entries):
         logger.info("One process has one of each model, so replicas and resources are not used")
-    return [Wanted(entry.name, entry.model, entry.own_options) for entry in entries]
+    return [Wanted(each.name, each.model, each.own_options, (*each.aliases,)) for each in entries]

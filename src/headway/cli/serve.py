@@ -1,8 +1,10 @@
 """`headway serve`."""
 
 import gc
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from importlib import import_module
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,11 +15,12 @@ from headway.cli.flags import (
     Host,
     Origins,
     Port,
-    ServedName,
     flags_for,
 )
-from headway.cli.models import ConfigFile, ModelArguments, wanted_models
+from headway.cli.models import ModelArguments, wanted_models
+from headway.cli.settings import flags_of, take_settings
 from headway.config.options import Options
+from headway.config.serving import Serving
 from headway.core.errors import OptionError
 from headway.core.sizes import parse_size
 from headway.loader.load import load_any_model
@@ -30,19 +33,43 @@ def _prepare_to_serve(guides: Guides) -> None:
     guides.prepare()
 
 
+def _named(wanted: list[Wanted], names: list[str]) -> list[Wanted]:
+    if len(wanted) > 1:
+        raise OptionError(
+            "--served-model-name is for one model. Repeat the flag for each of its names, or give "
+            "several models their names in --config"
+        )
+    first, *others = dict.fromkeys([*names, *wanted[0].aliases])
+    return [wanted[0]._replace(name=first, aliases=tuple(others))]
+
+
 def _load(wanted: list[Wanted], flags: Options, max_memory: int | None) -> Models:
     if len(wanted) > 1 or max_memory:
         import_module("headway.web.site")  # Before the process's own memory is measured.
-        return load_together(wanted, flags, max_memory, Guides.prepare)
-    ((name, source, own),) = wanted
-    return Models.alone(name, load_any_model(source, replace(flags, **own), _prepare_to_serve))
+        models = load_together(wanted, flags, max_memory, Guides.prepare)
+    else:
+        ((name, source, own, _),) = wanted
+        model = load_any_model(source, replace(flags, **own), _prepare_to_serve)
+        models = Models.alone(name, model)
+    return replace(models, aliases={alias: each.name for each in wanted for alias in each.aliases})
 
 
+@flags_for("serving")
 @flags_for("options")
 def serve(
+    context: typer.Context,
     models: ModelArguments = None,
     *,
-    config: ConfigFile = None,
+    config: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="A YAML file of flags, and of models with their own names and options.",
+            envvar="HEADWAY_CONFIG",
+            is_eager=True,
+            callback=take_settings,
+        ),
+    ] = None,
     max_memory: Annotated[
         str | None,
         typer.Option(
@@ -54,25 +81,42 @@ def serve(
     options: Options,
     host: Host = "127.0.0.1",
     port: Port = 8000,
-    served_model_name: ServedName = None,
+    handover_socket: Annotated[
+        Path | None,
+        typer.Option(help="A server that is started with the same path replaces this one."),
+    ] = None,
+    served_model_name: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A name that requests use. Repeatable. Default: MODEL."),
+    ] = None,
     api_key: ApiKey = None,
     api_keys: ApiKeys = None,
     allowed_origins: Origins = None,
+    serving: Serving,
 ) -> None:
-    """Serve models over OpenAI's, Anthropic's and Ollama's APIs."""
+    """Serve models over OpenAI's, Anthropic's and Ollama's APIs.
+
+    Each flag can also come from the --config file, or from a variable such as HEADWAY_PORT.
+    """
     from headway.server import listener
+    from headway.server.handover import Handover
     from headway.server.headers import check_origins
     from headway.server.keys import Keys
+    from headway.server.tls import Tls
 
+    serving.logs.apply()
     keys, origins = Keys(api_key, api_keys), allowed_origins or []
+    tls = Tls(serving) if serving.ssl_certfile else None
     check_origins(origins)
-    wanted = wanted_models(models, config, options)
+    wanted = wanted_models(models, config, options, flags_of(context))
     budget = None if max_memory is None else max(1, parse_size(max_memory))
-    if served_model_name and len(wanted) > 1:
-        raise OptionError("--served-model-name is for one model; give each its name in --config")
-    if served_model_name:
-        wanted = [wanted[0]._replace(name=served_model_name)]
-    with listener.bind(host, port) as socket:
+    if names := [name for name in served_model_name or () if name]:
+        wanted = _named(wanted, names)
+    with ExitStack() as stack:
+        handover = None
+        if handover_socket:
+            handover = stack.enter_context(closing(Handover(handover_socket)))
+        socket = stack.enter_context(listener.inherit_or_bind(host, port, handover))
         listener.warn_if_open(socket, keys)
         # Nearly all that a start allocates is kept, so collecting meanwhile would only slow it.
         gc.disable()
@@ -82,4 +126,4 @@ def serve(
             gc.enable()
         from headway.web.site import create_local_site
 
-        listener.serve(create_local_site(loaded, keys, origins), socket)
+        listener.serve(create_local_site(loaded, keys, origins), socket, tls, handover)

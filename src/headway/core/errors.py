@@ -7,6 +7,11 @@ from typing import Any
 class HeadwayError(Exception):
     """Bad input, or a limit that was met. The message names the cause."""
 
+    @property
+    def summary(self) -> str:
+        """The message, without any part that may quote a prompt."""
+        return str(self)
+
     def __reduce__(self) -> tuple[Any, ...]:
         # Errors travel between a fleet's processes, and subclasses take other arguments.
         return Exception.__new__, (type(self), *self.args), self.__dict__
@@ -23,10 +28,18 @@ class OptionError(HeadwayError, ValueError):
 class InvalidRequest(HeadwayError, ValueError):
     """A request that would fail however often it was sent."""
 
-    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
+    def __init__(
+        self, message: str, param: str | None = None, code: str | None = None, quoting: str = ""
+    ) -> None:
+        """`quoting` ends the message, and may hold the client's text, so it is never logged."""
+        super().__init__(f"{message}: {quoting}" if quoting else message)
         self.param = param
         self.code = code
+        self._summary = message
+
+    @property
+    def summary(self) -> str:
+        return self._summary
 
 
 class ContextOverflow(InvalidRequest):

@@ -1,6 +1,7 @@
 """Reading the small text files that people give us."""
 
 import json
+import os
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -62,6 +63,12 @@ def read_yaml(path: Path, failure: type[HeadwayError]) -> Any:
             "'\\t'" in str(getattr(error, "problem", ""))
         )
         raise failure(f"{path} is not valid YAML{where}{tab}, or repeats a field there") from None
+
+
+def beside_if_there(folder: Path, text: str) -> str:
+    """For a setting that is either a path or something else, such as a model's name."""
+    path = folder / os.path.expanduser(text)  # noqa: PTH111  Path's raises for an unknown user.
+    return str(path) if os.path.exists(path) else text  # noqa: PTH110  And for a long name.
 
 
 def numbered_lines(text: str) -> list[tuple[int, str]]:

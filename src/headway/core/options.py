@@ -5,6 +5,9 @@ from typing import Any, Literal, get_args, get_origin
 
 from headway.core.errors import OptionError
 
+VARIABLE_PREFIX = "HEADWAY_"
+"""With a flag's name in capitals, it gives the environment variable that sets the flag."""
+
 
 def option(
     default: Any, group: str, text: str, least: float | None = None, most: float = 2**30

@@ -12,6 +12,7 @@ from ray import serve
 from starlette.types import ASGIApp
 
 from headway.core.errors import OptionError
+from headway.core.logs import LogSettings
 from headway.fleet.cluster import find_nodes, keep_replica_port_private
 from headway.fleet.file import Fleet, read_fleet
 from headway.fleet.front import Handles, create_front
@@ -33,7 +34,7 @@ _SHARED: dict[str, Any] = {
 }
 
 
-def _engines(index: int, demand: Demand) -> serve.Application:
+def _engines(index: int, demand: Demand, logs: LogSettings) -> serve.Application:
     entry, needs = demand.entry, demand.resources
     replicas = entry.replicas
     scale: dict[str, Any] = {"num_replicas": replicas.min}
@@ -64,17 +65,19 @@ def _engines(index: int, demand: Demand) -> serve.Application:
         **_SHARED,
         **scale,
     )
-    return deployment(EngineReplica).bind(entry.name, entry.model, demand.options)
+    return deployment(EngineReplica).bind(entry.name, entry.model, demand.options, logs)
 
 
 @contextmanager
-def deployed(name: str, demands: list[Demand], shared_ray: bool) -> Iterator[Handles]:
+def deployed(
+    name: str, demands: list[Demand], shared_ray: bool, logs: LogSettings
+) -> Iterator[Handles]:
     """The engines alone, for a front in this process, which spares each token Ray's proxy."""
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
     serve.start(proxy_location="Disabled", logging_config=_LOGGING)
     prefix = "headway-" + re.sub(r"[^\w.-]", "_", name)
     targets = [
-        serve.RunTarget(_engines(index, demand), f"{prefix}-{index}", route_prefix=None)
+        serve.RunTarget(_engines(index, demand, logs), f"{prefix}-{index}", route_prefix=None)
         for index, demand in enumerate(demands)
     ]
     handles = []
@@ -109,6 +112,7 @@ class Ingress:
         self, fleet: Fleet, handles: Handles, keys_file: Path | None, origins: list[str]
     ) -> None:
         keep_replica_port_private()
+        LogSettings().apply()
         keys = Keys(os.environ.get("HEADWAY_API_KEY"), keys_file)
         self._site = create_front(fleet, handles, keys, origins)
 
@@ -123,7 +127,9 @@ def build(args: Mapping[str, Any]) -> serve.Application:
     fleet, origins = read_fleet(Path(args["file"])), list(args.get("allowed_origins", ()))
     check_origins(origins)
     place(demands := size_replicas(fleet), find_nodes())
-    engines = {each.entry.name: _engines(index, each) for index, each in enumerate(demands)}
+    engines = {
+        each.entry.name: _engines(index, each, LogSettings()) for index, each in enumerate(demands)
+    }
     keys_file = Path(args["api_keys"]).resolve() if "api_keys" in args else None
     ingress = serve.deployment(name="front", ray_actor_options={"num_cpus": 0}, **_SHARED)
     return ingress(serve.ingress()(Ingress)).bind(fleet, engines, keys_file, origins)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from dataclasses import asdict, fields, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -22,7 +23,7 @@ from pydantic import (
 
 from headway.config.options import Options
 from headway.core.errors import OptionError
-from headway.core.files import read_yaml
+from headway.core.files import beside_if_there, read_yaml
 from headway.core.sizes import parse_size
 from headway.routing.router import Routing
 
@@ -34,11 +35,15 @@ _Size = Annotated[int, BeforeValidator(lambda text: parse_size(str(text)))]
 _NOTHING = ("", "null", "~")
 
 
-def _settings(given: Any, known: list[str]) -> Any:
+def _as_field(key: object) -> str:
+    return str(key).lstrip("-").replace("-", "_")
+
+
+def known_settings(given: Any, known: list[str]) -> Any:
     """Keys may be spelt as flags are, and one with no value counts as left out."""
     if not isinstance(given, dict):
         raise ValueError(f"expected some of the keys {', '.join(known)}")
-    spelt = {str(key).lstrip("-").replace("-", "_"): value for key, value in given.items()}
+    spelt = {_as_field(key): value for key, value in given.items()}
     if len(spelt) < len(given):
         raise ValueError("a key is given twice, in two spellings")
     for key in spelt.keys() - known:
@@ -54,7 +59,7 @@ class _Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, given: Any) -> Any:
-        return _settings(given, list(cls.model_fields))
+        return known_settings(given, list(cls.model_fields))
 
 
 class Replicas(_Section):
@@ -96,6 +101,7 @@ class Resources(_Section):
 class Entry(_Section):
     model: Annotated[str, Field(max_length=4096)]
     name: Annotated[str, Field(max_length=256)] = ""
+    aliases: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field(default=[])
     replicas: Replicas = Replicas()
     resources: Resources = Resources()
     options: Options = Options()
@@ -110,7 +116,7 @@ class Entry(_Section):
     @classmethod
     def _note_given_options(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
         entry = validate(given)
-        options = _settings(given, list(cls.model_fields)).get("options", {})
+        options = known_settings(given, list(cls.model_fields)).get("options", {})
         entry._given_options = list(cls._serves_flags(options))
         return entry
 
@@ -126,7 +132,7 @@ class Entry(_Section):
     @field_validator("options", mode="before")
     @classmethod
     def _serves_flags(cls, given: Any) -> Any:
-        return _settings(given, [each.name for each in fields(Options)])
+        return known_settings(given, [each.name for each in fields(Options)])
 
 
 class Fleet(_Section):
@@ -137,18 +143,25 @@ class Fleet(_Section):
     models: Annotated[list[Entry], Field(min_length=1, max_length=MAX_MODELS)]
 
 
-def read_fleet(path: Path) -> Fleet:
+def read_fleet(path: Path, flags: Collection[str] = ()) -> Fleet:
+    """`flags` are keys at the top level that the caller has dealt with."""
+    given = read_yaml(path, OptionError)
+    if isinstance(given, dict):
+        given = {key: value for key, value in given.items() if _as_field(key) not in flags}
     try:
-        fleet = Fleet.model_validate(read_yaml(path, OptionError))
+        fleet = Fleet.model_validate(given)
     except ValidationError as error:
         problem = error.errors()[0]
         key = "".join(f"[{n}]" if isinstance(n, int) else f".{n}" for n in problem["loc"])
         cause = problem["msg"].removeprefix("Value error, ")
         raise OptionError(f"{path}: {key.lstrip('.') or 'top level'}: {cause}") from error
+    names = set()
     for index, entry in enumerate(fleet.models):
         entry.name = entry.name or entry.model
-        if entry.name in (other.name for other in fleet.models[:index]):
-            raise OptionError(f"{path}: models[{index}].name: {entry.name!r} is used twice")
+        for name in (entry.name, *entry.aliases):
+            if name in names:
+                raise OptionError(f"{path}: models[{index}].name: {name!r} is used twice")
+            names.add(name)
         _resolve_paths(entry, path.resolve().parent)
     return fleet
 
@@ -173,20 +186,16 @@ def fleet_text(model: str, replicas: int, options: Options, gpu_memory: int | No
 def _resolve_paths(entry: Entry, folder: Path) -> None:
     """They are relative to the file, and a replica has another working folder and home."""
 
-    def resolved(text: str) -> str:
-        path = folder / os.path.expanduser(text)  # noqa: PTH111  Path's raises for an unknown user.
-        return str(path) if os.path.exists(path) else text  # noqa: PTH110  And for a long name.
-
     def beside(path: Path | None) -> Path | None:
         return path and folder / os.path.expanduser(path)  # noqa: PTH111
 
     options = entry.options
     template, draft = options.chat_template, options.draft_model
-    entry.model = resolved(entry.model)
+    entry.model = beside_if_there(folder, entry.model)
     entry.options = replace(
         entry.options,
-        chat_template=template and resolved(template),
-        draft_model=draft and resolved(draft),
+        chat_template=template and beside_if_there(folder, template),
+        draft_model=draft and beside_if_there(folder, draft),
         trace=beside(options.trace),
         mmproj=beside(options.mmproj),
         allowed_local_media_path=beside(options.allowed_local_media_path),

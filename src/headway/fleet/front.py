@@ -19,6 +19,7 @@ from headway.fleet.roster import Roster
 from headway.fleet.view import FleetView
 from headway.frontend.encoder import EncoderFrontend
 from headway.frontend.frontend import Frontend
+from headway.server.bodies import with_aliases
 from headway.server.errors import cause_of
 from headway.server.keys import Keys
 from headway.server.metrics import RefusalCounter
@@ -36,6 +37,8 @@ def create_front(fleet: Fleet, handles: Handles, keys: Keys, origins: Iterable[s
 class Front:
     def __init__(self, fleet: Fleet, handles: Handles) -> None:
         self.models: dict[str, Frontend | EncoderFrontend] = {}
+        self.catalogue: dict[str, Frontend | EncoderFrontend] = {}
+        self._aliases = {alias: each.name for each in fleet.models for alias in each.aliases}
         self._restart_wait = fleet.restart_wait
         timeouts = [entry.options.request_timeout for entry in fleet.models]
         self.request_timeout = max(filter(None, timeouts)) if all(timeouts) else None
@@ -74,6 +77,7 @@ class Front:
             counts = partial(self._count_move, name), partial(self._count_refused, name)
             self._dispatchers[name] = Dispatcher(model, roster, self._restart_wait, *counts)
             await roster.refresh()
+        self.catalogue.update(with_aliases(self.models, self._aliases))
         polls = [asyncio.create_task(roster.keep_fresh()) for roster in self._rosters.values()]
         try:
             yield

@@ -15,6 +15,7 @@ from ray import serve
 
 from headway.config.options import Options
 from headway.core.errors import HeadwayError
+from headway.core.logs import Event, LogSettings
 from headway.core.sequence import NO_GUESSES, Finish, Sequence, link_choices
 from headway.fleet.cluster import keep_replica_port_private
 from headway.fleet.outbox import Outboxes, Post
@@ -26,10 +27,13 @@ from headway.loader.model import Model
 from headway.loader.together import Models
 from headway.scheduler.cost import Work
 from headway.server.gateway import Gateway
+from headway.server.request_log import sequence_fields
 from headway.server.service import LocalService
 from headway.text.grammars.grammar import Grammar
 from headway.text.grammars.guide import MatcherGuide
 from headway.web.dashboard.snapshot import LocalWatch
+
+logger = logging.getLogger(__name__)
 
 # Streams beside a chunk of a prompt, by whose cost unlike machines are compared.
 _TYPICAL_STEP = Work(48, 16, 4096)
@@ -38,12 +42,15 @@ _TYPICAL_STEP = Work(48, 16, 4096)
 class EngineReplica:
     """A call meant for a replica that has left is given to another, which declines it."""
 
-    async def __init__(self, name: str, source: str, options: Options) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, name: str, source: str, options: Options, logs: LogSettings
+    ) -> None:
         os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false")
         keep_replica_port_private()
-        log = logging.getLogger("headway")
-        log.addHandler(logging.StreamHandler())
-        log.setLevel(logging.INFO)
+        log, handler = logging.getLogger("headway"), logging.StreamHandler()
+        handler.setFormatter(logs.formatter())
+        log.addHandler(handler)
+        log.setLevel(logs.level.upper())
         log.propagate = False
         self._id = serve.get_replica_context().replica_id.unique_id
         if trace := options.trace:
@@ -108,6 +115,9 @@ class EngineReplica:
                         self._give_guides, sequences, submission.grammar
                     )
                 await self._run(sequences, post)
+                # The front's line for the request lacks the times that only an engine knows.
+                named = {"id": sequences[0].id, "replica": self._id}
+                logger.info(Event("computed", named | sequence_fields(sequences)))
             except HeadwayError as error:
                 lost = self._model.engine.failure
                 post(EngineLost(str(lost)) if lost else error, True)

@@ -40,11 +40,8 @@ class Scheduling:
 def check_token_ids(ids: Iterable[object], vocab_size: int, param: str) -> None:
     for token in ids:
         if type(token) is not int or not 0 <= token < vocab_size:
-            raise InvalidRequest(
-                f"{param} holds {token!r:.40}, which is not a token id: the vocabulary runs "
-                f"from 0 to {vocab_size - 1}.",
-                param,
-            )
+            message = f"{param} holds a value that is not a token id from 0 to {vocab_size - 1}"
+            raise InvalidRequest(message, param, quoting=f"{token!r:.40}.")
 
 
 @dataclass(frozen=True)

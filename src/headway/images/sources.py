@@ -20,8 +20,9 @@ def is_data_url(url: str) -> bool:
     return url[:5].lower() == "data:"
 
 
-def image_error(number: int, problem: str) -> InvalidRequest:
-    return InvalidRequest(f"Image {number} {problem}.", "messages", "invalid_image")
+def image_error(number: int, problem: str, quoting: str = "") -> InvalidRequest:
+    message = f"Image {number} {problem}{'' if quoting else '.'}"
+    return InvalidRequest(message, "messages", "invalid_image", quoting)
 
 
 class _Refused(Exception):
@@ -52,7 +53,7 @@ class ImageSources:
                 raise image_error(number, str(error)) from None
             except (OSError, ValueError, HTTPException) as error:
                 cause = getattr(error, "strerror", None) or error
-                raise image_error(number, f"could not be read: {cause!s:.200}") from None
+                raise image_error(number, "could not be read", f"{cause!s:.200}.") from None
             if len(files[-1]) > MAX_IMAGE_BYTES:
                 raise image_error(number, f"has over {MAX_IMAGE_BYTES // 2**20} MiB")
             if sum(map(len, files)) > MAX_REQUEST_BYTES:

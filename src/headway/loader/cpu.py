@@ -35,6 +35,15 @@ class SharedCpu(NamedTuple):
     shares_pool: bool = True
 
 
+def warn_of_threads(threads: int) -> None:
+    if threads > (cores := host.default_threads()):
+        logger.warning(
+            "--threads is %d, but this process may use only %d physical cores. More threads than "
+            "cores are usually slower.",
+            *(threads, cores),
+        )
+
+
 class CpuBackend:
     """Packs the weights last, so that a wrong option is refused before the slow part."""
 
@@ -51,6 +60,8 @@ class CpuBackend:
 
     def prepare(self, program: Program, checkpoint: Checkpoint, on_loaded: OnLoaded) -> int:
         quantization = self._options.quantization
+        if not self._shared:
+            warn_of_threads(self._threads)
         threads = self._shared.threads if self._shared else self._threads
         self._packing = Packing(program, checkpoint, quantization, self.kernels, threads)
         self._on_loaded = on_loaded

@@ -10,7 +10,7 @@ from rich.progress import Progress
 from headway.config.options import Options, calibrated_options
 from headway.core.errors import ModelError, OptionError
 from headway.core.sizes import format_size
-from headway.engine.records import Trace
+from headway.engine.trace import Trace
 from headway.loader.backend import Backend
 from headway.loader.check import check_at_first_start
 from headway.loader.choose import choose_backend

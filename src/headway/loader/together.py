@@ -21,7 +21,7 @@ from headway.engine.rounds import Rounds
 from headway.loader.backend import Backend
 from headway.loader.check import device_of
 from headway.loader.choose import choose_backend
-from headway.loader.cpu import CpuBackend, SharedCpu
+from headway.loader.cpu import CpuBackend, SharedCpu, warn_of_threads
 from headway.loader.load import load_alone, traces
 from headway.loader.model import AnyModel
 from headway.loader.opened import Meanwhile, Opened, OpenedDecoder, Weights, open_model
@@ -42,6 +42,7 @@ class Wanted(NamedTuple):
     name: str
     source: str
     own_options: Mapping[str, Any] = {}
+    aliases: tuple[str, ...] = ()
 
     def options(self, flags: Options, is_encoder: bool) -> Options:
         """Flags are defaults for every model, but some mean nothing to an encoder."""
@@ -62,6 +63,8 @@ class Models:
     devices: list[Device] = field(default_factory=list)
     residents: Residents | None = None
     memory_budget: int | None = None
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Further names, each with its model's own."""
 
     @staticmethod
     def alone(name: str, model: AnyModel) -> "Models":
@@ -128,6 +131,7 @@ def _share_cpu(
     opened: dict[str, Opened], budget: int, accounts: Accounts, lock: threading.Lock
 ) -> tuple[dict[str, AnyModel], Residents]:
     count = next(iter(opened.values())).options.threads or host.default_threads()
+    warn_of_threads(count)
     shared = SharedCpu(_native.ThreadPool(host.places(count)))
     backends = {name: CpuBackend(each.options, shared) for name, each in opened.items()}
     guessing_spare = max(1, budget // 4)

@@ -19,7 +19,7 @@ from headway.scheduler.cost import TERMS, Work, features, fit_non_negative
 from headway.simulator.profile import FitError, Guesses, Profile, StateBytes, StepSeconds
 from headway.sizing.describe import Holding, read_spec
 from headway.workloads.guessing import Guessing
-from headway.workloads.own_trace import guess_counts, type_of
+from headway.workloads.own_trace import guess_counts, run_of, type_of
 from headway.workloads.records import Record, json_lines
 from headway.workloads.tables import open_limited
 
@@ -77,10 +77,13 @@ def read_run(path: Path) -> Run:
     with open_limited(path) as file:
         # A server that is running, or was killed, may be in the middle of its last line.
         for record in json_lines(path, (line for line in file if line.endswith("\n"))):
-            if type_of(record) == "header":
+            name = run_of(record)
+            own = next((run for run in reversed(runs) if run_of(run.header) == name), None)
+            if type_of(record) != "header":
+                if own:
+                    own.add(record)
+            elif not (name and own):
                 runs = [*[run for run in runs if len(run.steps) >= LEAST_STEPS][-1:], Run(record)]
-            elif runs:
-                runs[-1].add(record)
     if not runs:
         raise OptionError(f"{path} has no header; `headway serve --trace` writes one")
     return runs[-1] if len(runs[-1].steps) >= LEAST_STEPS else runs[0]

@@ -13,9 +13,20 @@ from pathlib import Path
 
 from headway.config.options import Options
 from headway.core.errors import OptionError
-from headway.core.options import as_flags
+from headway.core.options import VARIABLE_PREFIX, as_flags
 from headway.loadtest.client import Endpoint
 from headway.weights.source import find_model
+
+_NOT_FLAGS = ("AFFINITY", "CACHE_DIR", "ISA", "SKIP_CHECK")
+
+
+def _without_settings() -> dict[str, str]:
+    """Those of the user's own server would change what is measured, or replace that server."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(VARIABLE_PREFIX) or name.removeprefix(VARIABLE_PREFIX) in _NOT_FLAGS
+    }
 
 
 @contextmanager
@@ -26,7 +37,7 @@ def launch(model: str, options: Options) -> Iterator[Endpoint]:
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
         with log.open("w") as stream:
-            environment = os.environ | {"HEADWAY_API_KEY": key}
+            environment = _without_settings() | {"HEADWAY_API_KEY": key}
             process = subprocess.Popen(command, stderr=stream, env=environment)
         try:
             while not (serving := re.search(r"Serving on (http\S+)\n", log.read_text())):

@@ -50,6 +50,7 @@ class Accounts:
         return self._paths[tenant]
 
     def arrive(self, sequence: Sequence) -> None:
+        self._set_share(self.path(sequence.tenant)[0], sequence.tenant.share)
         for parent, account in self._links(sequence):
             if not account.waiting:
                 account.served = max(account.served, parent.clock)
@@ -91,6 +92,13 @@ class Accounts:
                 parent.live_shares -= account.share
         if not self._paths[sequence.tenant][1].live:
             self._retire(sequence.tenant)
+
+    def _set_share(self, key: Account, share: float) -> None:
+        """An operator may change it while the key has requests."""
+        if key.live:
+            self._root.live_shares += share - key.share
+        key.promised *= key.share / share
+        key.share = share
 
     def _redeem(self, sequence: Sequence, tokens: int) -> None:
         tokens = min(tokens, self._promises[sequence])

@@ -1,6 +1,5 @@
 """The routes."""
 
-import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
@@ -12,13 +11,13 @@ from fastapi import APIRouter, FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
-from starlette.types import Lifespan
+from starlette.types import Lifespan, Scope
 
 from headway.core.errors import ContextOverflow, HeadwayError, InvalidRequest
 from headway.server.bodies import Body, DetokenizeBody, ModelBody, TokenizeBody, takes_images
 from headway.server.errors import (
     HttpError,
-    describe,
+    cause_of,
     error_response,
     is_from_codex,
     overflow_as_event,
@@ -41,12 +40,11 @@ from headway.server.protocols.ollama_embed import Embed, OlderEmbed
 from headway.server.protocols.rerank import Rerank
 from headway.server.protocols.responses import Responses
 from headway.server.protocols.responses_body import SHARED_FIELDS
+from headway.server.reloading import RELOAD_FAILED
 from headway.server.response import Answer, AnswerResponse
 from headway.server.service import Service
 from headway.server.token_routes import token_routes
 from headway.server.upload import Upload
-
-logger = logging.getLogger(__name__)
 
 EXCHANGES: dict[str, type[Asked]] = {
     "/v1/completions": Completion,
@@ -75,8 +73,13 @@ _ABSENT = {
 }
 
 
+def _refuse(error: HeadwayError, scope: Scope) -> Response:
+    scope["outcome"].error = error
+    return error_response(error, scope["path"])
+
+
 def create_bare_app(
-    keys: Keys, refuse: Refuse = error_response, lifespan: Lifespan[FastAPI] | None = None
+    keys: Keys, refuse: Refuse = _refuse, lifespan: Lifespan[FastAPI] | None = None
 ) -> FastAPI:
     """With the guard and the shape of errors, and no routes."""
 
@@ -87,11 +90,11 @@ def create_bare_app(
             if absent := [why for starts, why in _ABSENT.items() if path.startswith(starts)]:
                 message += f". {absent[0]}"
             code = "not_found" if error.status_code == 404 else "method_not_allowed"
-            response = error_response(HttpError(error.status_code, code, message), path)
+            response = _refuse(HttpError(error.status_code, code, message), request.scope)
             response.headers.update(error.headers or {})
             return response
         known = error if isinstance(error, HeadwayError) else HeadwayError("Internal error.")
-        refusal = refuse(known, path)
+        refusal = refuse(known, request.scope)
         overflows = isinstance(error, ContextOverflow) and path == "/v1/responses"
         return overflow_as_event(known) if overflows and is_from_codex(request.headers) else refusal
 
@@ -106,13 +109,11 @@ def create_bare_app(
 
 
 def create_app(service: Service, keys: Keys) -> FastAPI:
-    def refuse(error: HeadwayError, path: str) -> Response:
-        # The engine records the rest. A message may quote the request, so it is not logged.
+    def refuse(error: HeadwayError, scope: Scope) -> Response:
+        # The engine counts the rest.
         if isinstance(error, InvalidRequest | HttpError | PreparationTimeout):
-            cause = describe(error)[1]["error"]["code"] or "invalid_request"
-            service.count_refusal(cause)
-            logger.info("refused: %s", cause)
-        return error_response(error, path)
+            service.count_refusal(cause_of(error))
+        return _refuse(error, scope)
 
     used_fields = {path: _fields_of(bodies) for path, bodies in _BODIES.items()}
     preparer = Preparer(used_fields, service.request_timeout)
@@ -120,13 +121,13 @@ def create_app(service: Service, keys: Keys) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         with closing(preparer):
-            async with service.running():
+            async with service.running(), keys.reloader.running():
                 yield
 
     app = create_bare_app(keys, refuse, lifespan)
     for routes in (
         _generation_routes(service, preparer),
-        token_routes(service.models, preparer),
+        token_routes(service.catalogue, preparer),
         ollama_routes(service, preparer),
         _status_routes(service, keys),
     ):
@@ -148,15 +149,16 @@ def _generation_routes(service: Service, preparer: Preparer) -> APIRouter:
             upload = await Upload.receive(request, takes_images(service.models))
 
             def make() -> Asked:
-                return kind(service.models, upload.parse(), request.scope["request_id"])
+                return kind(service.catalogue, upload.parse(), request.scope["request_id"])
 
             async def write(answer: Answer) -> None:
                 with closing(upload):
                     arrival = await preparer.open(upload, request.scope["caller"])
                     exchange = await preparer.prepare(make, arrival)
-                generator = service.generator(exchange.name)
+                generator, outcome = service.generator(exchange.name), request.scope["outcome"]
+                outcome.model, outcome.sequences = exchange.name, exchange.sequences
                 if isinstance(exchange, Exchange) and exchange.body.stream:
-                    await exchange.write_events(generator, answer)
+                    outcome.error = await exchange.write_events(generator, answer)
                 else:
                     await exchange.write_whole(generator, answer)
 
@@ -176,26 +178,27 @@ def _status_routes(service: Service, keys: Keys) -> APIRouter:
             "object": "model",
             "created": created,
             "owned_by": "headway",
-            "max_model_len": service.models[name].max_model_len,
-            "task": service.models[name].task,
+            "max_model_len": service.catalogue[name].max_model_len,
+            "task": service.catalogue[name].task,
         }
 
     @routes.get("/v1/models")
     async def list_models() -> Json:
-        return {"object": "list", "data": list(map(card, service.models))}
+        return {"object": "list", "data": list(map(card, service.catalogue))}
 
     @routes.get("/v1/models/{wanted:path}")
     async def get_model(wanted: str) -> Json:
-        return card(ModelBody.read({"model": wanted}).chosen_among(service.models))
+        name = ModelBody.read({"model": wanted}).chosen_among(service.catalogue)
+        return card(wanted or name)
 
     @routes.get("/health")
-    async def health() -> Response:
+    async def health(request: Request) -> Response:
         failure = service.failure
-        return error_response(failure) if failure else JSONResponse({"status": "ok"})
+        return _refuse(failure, request.scope) if failure else JSONResponse({"status": "ok"})
 
     @routes.get("/metrics")
     async def read_metrics() -> Response:
-        families = await service.collect_metrics()
+        families = [*await service.collect_metrics(), *RELOAD_FAILED.collect()]
         collected: Any = SimpleNamespace(collect=lambda: families)
         return Response(generate_latest(collected), media_type=CONTENT_TYPE_LATEST)
 

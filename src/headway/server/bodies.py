@@ -45,7 +45,7 @@ Name = Annotated[str, Field(max_length=256)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 Catalogue = Mapping[str, Frontend | EncoderFrontend]
-"""The models that a server has, by name."""
+"""The models that a server has, by name. One with several is known by the first."""
 
 _TASKS = {"generate": "generates text", "embed": "makes embeddings", "score": "reranks"}
 
@@ -75,6 +75,10 @@ UNSUPPORTED: Unsupported = {
     "use_beam_search": (False,),
     "web_search_options": (),
 }
+
+
+def with_aliases(models: Catalogue, aliases: Mapping[str, str]) -> Catalogue:
+    return {**models, **{alias: models[name] for alias, name in aliases.items()}}
 
 
 def takes_images(models: Catalogue) -> bool:
@@ -121,9 +125,15 @@ class ModelBody(Body):
 
     def chosen_among(self, models: Catalogue, task: Task | None = None) -> str:
         """The name may be left out if only one model does the task."""
-        able = [name for name, model in models.items() if task in (None, model.task)]
-        if self.model in able or (not self.model and len(able) == 1):
-            return self.model or able[0]
+        first_names: dict[int, str] = {}
+        for name, model in models.items():
+            if task in (None, model.task):
+                first_names.setdefault(id(model), name)
+        able = list(first_names.values())
+        if id(models.get(self.model)) in first_names:
+            return first_names[id(models[self.model])]
+        if not self.model and len(able) == 1:
+            return able[0]
         if self.model and self.model not in models:
             listed = ", ".join(map(repr, models))
             message = f"The model {self.model!r} does not exist. This server has {listed}."

@@ -1,9 +1,14 @@
 """One HTTP/1.1 connection: uvicorn's, with bounds on a request's header, and no upgrades."""
 
 import asyncio
+import logging
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from headway.core.logs import Event
+
+logger = logging.getLogger(__name__)
 
 HEADER_SECONDS = 20
 MAX_HEADER_BYTES = 2**16
@@ -35,6 +40,11 @@ class Connection(HttpToolsProtocol):
             self.send_400_response(f"A request's header may be at most {MAX_HEADER_BYTES} bytes.")
         elif self.cycle is None or self.cycle.response_complete:
             self._await_header()
+
+    def send_400_response(self, msg: str) -> None:
+        client = self.client[0] if self.client else ""
+        logger.info(Event("request", {"client": client, "status": 400, "cause": msg}))
+        super().send_400_response(msg)
 
     def on_message_begin(self) -> None:
         super().on_message_begin()

@@ -23,6 +23,7 @@ KEY_LIMIT = "max_concurrent"
 _LONGEST_RETRY_AFTER = 60
 _ANTHROPIC_KINDS = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     408: "timeout_error",
     413: "request_too_large",

@@ -12,8 +12,8 @@ from headway.server.keys import Keys
 
 _OPEN_PATHS = re.compile(r"/|/health|/lab|/static/[a-z]+\.(js|css)")
 
-Refuse = Callable[[HeadwayError, str], Response]
-"""Answers an error that was met on the way to a path."""
+Refuse = Callable[[HeadwayError, Scope], Response]
+"""Answers an error that a request met."""
 
 
 class KeyGuard:
@@ -25,16 +25,20 @@ class KeyGuard:
         self._refuse = refuse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and not _OPEN_PATHS.fullmatch(scope["path"]):
-            headers = dict(scope["headers"])
-            scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
-            keys = bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")
-            scope["caller"] = self._keys.caller(keys[0].strip()) or self._keys.caller(keys[1])
-            if scope["caller"] is None:
-                message = (
-                    "A valid API key is needed, as `Authorization: Bearer KEY` or `x-api-key`."
-                )
-                refusal = self._refuse(HttpError(401, "invalid_api_key", message), scope["path"])
-                await refusal(scope, receive, send)
-                return
-        await self._app(scope, receive, send)
+        is_guarded = scope["type"] == "http" and not _OPEN_PATHS.fullmatch(scope["path"])
+        if is_guarded and (error := self._identify(scope)):
+            await self._refuse(error, scope)(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+
+    def _identify(self, scope: Scope) -> HttpError | None:
+        headers = dict(scope["headers"])
+        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+        keys = bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")
+        caller = scope["caller"] = self._keys.caller(keys[0].strip()) or self._keys.caller(keys[1])
+        if caller is None:
+            message = "A valid API key is needed, as `Authorization: Bearer KEY` or `x-api-key`."
+            return HttpError(401, "invalid_api_key", message)
+        if caller.metrics_only and scope["path"] != "/metrics":
+            return HttpError(403, "permission_denied", "This API key may only read /metrics.")
+        return None

@@ -8,6 +8,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headway.core.errors import OptionError
+from headway.server.request_log import with_request_log
 
 _ID = re.compile(rb"[A-Za-z0-9_.:-]{1,64}")
 # OpenAI's clients read the first, and Anthropic's the second.
@@ -29,6 +30,7 @@ def with_headers(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
     if origins:
         exposed = [*_ID_HEADERS, "retry-after"]
         app = CORSMiddleware(app, origins, ["GET", "POST"], ["*"], expose_headers=exposed)
+    app = with_request_log(app)
 
     async def identified(scope: Scope, receive: Receive, send: Send) -> None:
         given = dict(scope.get("headers", ())).get(b"x-request-id", b"")

@@ -4,11 +4,12 @@ import hashlib
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from headway.core.errors import OptionError
 from headway.core.files import read_yaml
 from headway.core.request import Tenant
+from headway.server.reloading import Reloader
 
 PRIORITY_RANGE = 100
 
@@ -22,6 +23,7 @@ class Caller(BaseModel):
     share: Annotated[float, Field(ge=0.001, le=1_000_000)] = 1.0
     max_concurrent: Annotated[int, Field(ge=1)] | None = None
     best_priority: int = -PRIORITY_RANGE
+    metrics_only: bool = False
 
     def tenant(self, user: str) -> Tenant:
         return Tenant(self.name, user, self.share, self.max_concurrent)
@@ -32,8 +34,16 @@ class Caller(BaseModel):
 
 class _NamedKey(Caller):
     name: Annotated[str, Field(min_length=1, max_length=64)]
-    key: Annotated[str, Field(pattern=r"^[!-~]+$", repr=False)]
+    key: Annotated[
+        list[Annotated[str, Field(pattern=r"^[!-~]+$")]], Field(min_length=1, repr=False)
+    ]
+    """Several while one replaces another."""
     best_priority: Annotated[int, Field(ge=-PRIORITY_RANGE, le=PRIORITY_RANGE)] = 0
+
+    @field_validator("key", mode="before")
+    @classmethod
+    def _one_or_several(cls, key: object) -> object:
+        return [key] if isinstance(key, str) else key
 
 
 class _KeysFile(BaseModel):
@@ -50,16 +60,23 @@ def _digest(key: bytes) -> bytes:
 
 class Keys:
     def __init__(self, api_key: str | None = None, file: Path | None = None) -> None:
-        self._callers: dict[bytes, Caller] = {}
-        if api_key is not None:
-            if not api_key.strip():
-                raise OptionError("--api-key is empty")
-            self._callers[_digest(api_key.strip().encode())] = Caller()
-        for entry in _read_keys(file) if file else []:
-            digest = _digest(entry.key.encode())
-            if digest in self._callers or any(c.name == entry.name for c in self._callers.values()):
-                raise OptionError(f"{file}: the name or the key of {entry.name!r} is used twice")
-            self._callers[digest] = entry
+        if api_key is not None and not api_key.strip():
+            raise OptionError("--api-key is empty")
+        self._api_key, self._file = api_key, file
+        self.reloader = Reloader("keys", [file] if file else [], self._load)
+
+    def _load(self) -> None:
+        callers = {_digest(self._api_key.strip().encode()): Caller()} if self._api_key else {}
+        names = set()
+        for entry in _read_keys(self._file) if self._file else []:
+            digests = [_digest(key.encode()) for key in entry.key]
+            if entry.name in names or any(digest in callers for digest in digests):
+                raise OptionError(
+                    f"{self._file}: the name or the key of {entry.name!r} is used twice"
+                )
+            names.add(entry.name)
+            callers |= dict.fromkeys(digests, entry)
+        self._callers = callers
 
     @property
     def required(self) -> bool:
@@ -81,5 +98,5 @@ def _read_keys(file: Path) -> list[_NamedKey]:
                 names[:2] if len(names) > 1 else (),
                 f"expected only the fields {', '.join(model.model_fields)}",
             )
-        where = ", ".join(f"entry {n + 1}" if isinstance(n, int) else n for n in names)
+        where = ", ".join(f"entry {n + 1}" if isinstance(n, int) else n for n in names[:3])
         raise OptionError(f"{file}: {where or 'top level'}: {message}") from None

@@ -9,7 +9,6 @@ from prometheus_client import (
     CollectorRegistry,
     Counter,
     Gauge,
-    Histogram,
     Metric,
 )
 
@@ -19,13 +18,13 @@ from headway.core.sequence import Finish, Sequence
 from headway.engine.events import Observer, Step
 from headway.engine.headroom import HeadroomMeter
 from headway.loader.model import Running
+from headway.scheduler.budget import DEFAULT_BUDGET, decode_work
 from headway.scheduler.guesses import MOST_GUESSES
 from headway.server.errors import KEY_LIMIT, cause_of
+from headway.server.request_metrics import RequestHistograms
 
 MAX_USER_LABELS = 64
 
-_GAP_BUCKETS = (0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 1, 2.5, 10)
-_WAIT_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 _BUSY_WINDOW = 10.0
 _REASONS = {
     Finish.STOP: "stop",
@@ -94,14 +93,9 @@ class Metrics(Observer):
         for limit in Limit:
             self._refusals.metric.labels(name, limit)
 
-        self._queue_time = self._histogram(
-            "request_queue_time", "From arrival to leaving the queue."
-        )
-        self._first_token = self._histogram("time_to_first_token", "From arrival to first token.")
-        self._whole = self._histogram("e2e_request_latency", "From arrival to last token.")
-        self._gaps = self._histogram(
-            "inter_token_latency", "Between a reply's tokens.", _GAP_BUCKETS
-        )
+        self._histograms = RequestHistograms(name, self._registry, model.engine.scheduler)
+        self._late_tokens = self._counter("headway:late_tokens", "Gaps that overran the budget.")
+        self._least_budget = model.engine.scheduler.config.itl_budget or DEFAULT_BUDGET
 
     def collect(self) -> list[Metric]:
         return list(self._registry.collect())
@@ -116,7 +110,7 @@ class Metrics(Observer):
         self.count_refusal(cause_of(error))
 
     def on_step(self, step: Step) -> None:
-        now, drawn = step.ended_at, 0
+        now, drawn, long_gaps = step.ended_at, 0, []
         served: dict[Tenant, int] = {}
         for sequence, start, end in step.plan:
             served[sequence.tenant] = served.get(sequence.tenant, 0) + end - start
@@ -126,7 +120,12 @@ class Metrics(Observer):
             if sequence.last_token_at is None:
                 self._observe_first_token(sequence, now)
             else:
-                self._gaps.observe(now - sequence.last_token_at)
+                self._histograms.gaps.observe(gap := now - sequence.last_token_at)
+                if gap > self._least_budget:
+                    long_gaps.append(gap)
+        if long_gaps:
+            budget = self._gap_budget()
+            self._late_tokens.inc(sum(gap > budget for gap in long_gaps))
         for tenant, tokens in served.items():
             self._tenant_counter(tenant).inc(tokens)
         self._reply_tokens.inc(drawn)
@@ -150,18 +149,17 @@ class Metrics(Observer):
 
     def on_finish(self, sequence: Sequence) -> None:
         if got_no_token(sequence):
-            self._queue_time.observe(queue_time(sequence, self._engine.clock()))
+            self._histograms.queue_time.observe(queue_time(sequence, self._engine.clock()))
+        self._histograms.observe_finish(sequence)
         if sequence.finish not in _REASONS:
             error = sequence.error
             self.count_refusal(error.limit if isinstance(error, Overloaded) else "timeout")
             return
         self._finished.labels(self._name, _REASONS[sequence.finish]).inc()
-        if sequence.finish in (Finish.STOP, Finish.LENGTH) and sequence.finished_at is not None:
-            self._whole.observe(sequence.finished_at - sequence.arrived_at)
 
     def _observe_first_token(self, sequence: Sequence, now: float) -> None:
-        self._queue_time.observe(queue_time(sequence, now))
-        self._first_token.observe(now - sequence.arrived_at)
+        self._histograms.queue_time.observe(queue_time(sequence, now))
+        self._histograms.first_token.observe(now - sequence.arrived_at)
         self._prompt_tokens.inc(sequence.prompt_length)
         if self._engine.scheduler.cache.prefix_caching:
             self._queries.inc(sequence.prompt_length)
@@ -173,6 +171,10 @@ class Metrics(Observer):
                 return self._served.labels(self._name, tenant.key, "(other)")
             self._tenants[tenant] = self._served.labels(self._name, tenant.key, tenant.user)
         return self._tenants[tenant]
+
+    def _gap_budget(self) -> float:
+        scheduler = self._engine.scheduler
+        return scheduler.budget.itl_budget(decode_work(list(scheduler.running)))
 
     def _busy_ratio(self) -> float:
         now, current = self._engine.clock(), self._engine.current_step
@@ -203,6 +205,12 @@ class Metrics(Observer):
             ),
             ("headway:weight_bytes", "Packed weights.", lambda: model.weight_bytes),
             ("headway:executor_busy_ratio", "Share of the last 10 s in steps.", self._busy_ratio),
+            ("headway:itl_budget_seconds", "The longest gap that is aimed for.", self._gap_budget),
+            (
+                "headway:engine_failed",
+                "1 if it is dead or stuck.",
+                lambda: bool(model.engine.failure),
+            ),
         ]
         for name, text, read in readings:
             self._gauge(name, text).set_function(read)
@@ -253,11 +261,3 @@ class Metrics(Observer):
 
     def _counter(self, name: str, text: str) -> Counter:
         return self._family(name, text).labels(self._name)
-
-    def _histogram(
-        self, name: str, text: str, buckets: tuple[float, ...] = _WAIT_BUCKETS
-    ) -> Histogram:
-        family = Histogram(
-            f"vllm:{name}_seconds", text, ["model_name"], buckets=buckets, registry=self._registry
-        )
-        return family.labels(self._name)

@@ -67,7 +67,7 @@ def _description(model: Frontend | EncoderFrontend) -> Json:
 
 
 def ollama_routes(service: Service, preparer: Preparer) -> APIRouter:
-    routes, models = APIRouter(), service.models
+    routes, models = APIRouter(), service.catalogue
 
     @routes.get("/api/version")
     async def read_version() -> Json:
@@ -85,7 +85,7 @@ def ollama_routes(service: Service, preparer: Preparer) -> APIRouter:
     async def list_loaded() -> Json:
         cards = [
             _card(name, model.facts) | {"expires_at": _NEVER, "context_length": model.max_model_len}
-            for name, model in models.items()
+            for name, model in service.models.items()
             if service.is_loaded(name)
         ]
         return {"models": cards}

@@ -8,10 +8,9 @@ from prometheus_client import Metric
 
 from headway.core.errors import HeadwayError
 from headway.engine.headroom import HeadroomMeter
-from headway.engine.records import RequestLog
 from headway.loader.model import Model
 from headway.loader.together import Models
-from headway.server.bodies import Catalogue
+from headway.server.bodies import Catalogue, with_aliases
 from headway.server.gateway import Bridge, Gateway, Generator
 from headway.server.metrics import Metrics
 from headway.server.process_metrics import ProcessMetrics, merged
@@ -19,7 +18,12 @@ from headway.server.process_metrics import ProcessMetrics, merged
 
 class Service(Protocol):
     @property
-    def models(self) -> Catalogue: ...
+    def models(self) -> Catalogue:
+        """Each under its first name."""
+
+    @property
+    def catalogue(self) -> Catalogue:
+        """Each under all its names."""
 
     @property
     def failure(self) -> HeadwayError | None: ...
@@ -43,13 +47,14 @@ class Service(Protocol):
 class LocalService:
     def __init__(self, models: Models) -> None:
         self.all, self.models = models, models.by_name
+        self.catalogue = with_aliases(self.models, models.aliases)
         timeouts = [each.engine.scheduler.config.request_timeout for each in self.models.values()]
         self.request_timeout = max(filter(None, timeouts)) if all(timeouts) else None
         self.headrooms = {name: HeadroomMeter(each.engine) for name, each in self.models.items()}
         self.metrics: dict[str, Metrics] = {}
         for name, model in self.models.items():
             self.metrics[name] = Metrics(model, name, self.headrooms[name])
-            model.engine.observers += [self.metrics[name], self.headrooms[name], RequestLog()]
+            model.engine.observers += [self.metrics[name], self.headrooms[name]]
             if isinstance(model, Model):
                 model.guides.prepare()
         self.process = ProcessMetrics(models, self.headrooms)

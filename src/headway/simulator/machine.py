@@ -19,6 +19,7 @@ from headway.sizing.describe import Holding, read_spec
 from headway.sizing.estimate import ESTIMATE_SPREAD, step_estimate
 from headway.sizing.hardware import CUSTOM, DEVICE_NAMES, DeviceOptions, Hardware, find_hardware
 from headway.sizing.model_spec import ModelSpec
+from headway.weights.gguf.names import is_gguf_file
 from headway.workloads.guessing import Guessing
 from headway.workloads.workload import Workload
 
@@ -175,7 +176,7 @@ def is_device(name: str) -> bool:
 def is_profile(name: str) -> bool:
     """Rather than a model's name, or its config."""
     path = Path(name)
-    if path.suffix.lower() == ".gguf" or not path.is_file():
+    if not path.is_file() or is_gguf_file(path):
         return False
     return read_json_object(path, OptionError).get("format") == "headway-profile"
 

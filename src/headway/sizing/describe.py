@@ -47,7 +47,7 @@ class Holding:
 
 def read_spec(model: str, holding: Holding = Holding(), revision: str | None = None) -> ModelSpec:
     config, checkpoint = describe_model(model, revision)
-    is_gguf = checkpoint is not None and checkpoint.path.suffix.lower() == ".gguf"
+    is_gguf = checkpoint is not None and not checkpoint.path.is_dir()
     listing = None if is_gguf or holding.weights == 0 else list_tensors(model, revision)
     return spec_of(model, config, holding, checkpoint, listing)
 

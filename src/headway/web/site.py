@@ -69,11 +69,11 @@ def create_local_site(models: Models, keys: Keys, origins: Sequence[str] = ()) -
     return create_site(service, keys, origins, LocalWatch(service))
 
 
-def create_lab_app() -> FastAPI:
+def create_lab_app() -> ASGIApp:
     app = create_bare_app(Keys())
     app.add_route("/", lambda request: RedirectResponse("lab"))
     _add_lab(app)
-    return app
+    return with_headers(app, ())
 
 
 def _add_lab(app: FastAPI, **page: bool) -> None:

@@ -121,7 +121,10 @@ def _add_speed(sheet: Sheet, sizing: Sizing, ceiling: float) -> None:
         ("all users together", number(ceiling * users, "tokens/s")),
     ]
     if sizing.peak:
-        rows.append(("compute takes over", f"at a batch of {takeover:,}" if takeover else "never"))
+        until = (
+            f"up to {takeover:,} users; above that, by arithmetic" if takeover else "at any load"
+        )
+        rows.append(("speed is limited by bandwidth", until))
     bandwidth = number((sizing.hardware.bandwidth or 0) / 1e9, "GB/s")
     sheet.tables.append(Table(f"Decode ceiling at {bandwidth}", "bound", rows))
     most = max(2, sizing.users_per_replica, sizing.chosen.max_users // sizing.replicas)

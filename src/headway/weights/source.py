@@ -12,7 +12,7 @@ from headway.core.files import read_json_object
 from headway.models.config import Config
 from headway.weights import hub
 from headway.weights.checkpoint import Checkpoint
-from headway.weights.gguf.names import DEFAULT_QUANT, gguf_in_folder, is_gguf_listing
+from headway.weights.gguf.names import DEFAULT_QUANT, gguf_in_folder, is_gguf_file, is_gguf_listing
 from headway.weights.headers import Listing, read_listing
 from headway.weights.safetensors import Safetensors, check_config, read_config, weight_files
 
@@ -33,7 +33,7 @@ def find_model(model: str, revision: str | None = None) -> Path:
     if path.is_dir():
         return path
     if path.is_file():
-        raise ModelError(f"{model} is not a .gguf file; give the folder that holds config.json")
+        raise ModelError(f"{model} is not a GGUF file; give the folder that holds config.json")
     repo = _HUB_ADDRESS.sub("", model)
     with hub.explaining_errors(repo):
         return hub.cached_folder(repo, revision) or hub.download_folder(repo, revision)
@@ -104,7 +104,7 @@ def _find_gguf(
     """The file, or its first part, if the name stands for a GGUF model."""
     path = Path(model).expanduser()
     if path.is_file():
-        return path if path.suffix.lower() == ".gguf" else None
+        return path if is_gguf_file(path) else None
     if path.is_dir():
         names = [str(file.relative_to(path)) for each in ("*", "*/*") for file in path.glob(each)]
         return gguf_in_folder(path, None) if is_gguf_listing(names) else None

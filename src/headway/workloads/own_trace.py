@@ -6,17 +6,20 @@ from base64 import b64decode
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from headway.core.sequence import GuessCounts
 from headway.engine.block_hashes import HASH_BYTES
-from headway.engine.records import TRACE_VERSION
+from headway.engine.trace import TRACE_VERSION
 from headway.workloads.recorded import COMMON_PREFIX, BlockIndex, Recording, Repeats
 from headway.workloads.records import Record
 from headway.workloads.workload import MAX_TOKENS, Request
 
 logger = logging.getLogger(__name__)
+
+_OVERLAPPING_RUNS = 3
 
 
 def type_of(record: Record) -> str:
@@ -28,11 +31,21 @@ def type_of(record: Record) -> str:
     return str(kind)
 
 
+def run_of(record: Record) -> str:
+    """Before version 3 there are no names, and each header starts a run."""
+    return str(record.fields.get("run", ""))
+
+
 def guess_counts(record: Record) -> GuessCounts | None:
     if "guesses" not in record.fields:
         return None
     guesses = GuessCounts._make(map(record.part("guesses").whole, GuessCounts._fields))
     return guesses if guesses.drafts else None
+
+
+class _Run(NamedTuple):
+    origin: float
+    blocks: BlockIndex | None
 
 
 class OwnTrace:
@@ -45,15 +58,18 @@ class OwnTrace:
         self._limits = array("i")
 
     def requests(self, records: Iterable[Record]) -> Iterator[tuple[Request, Repeats]]:
-        origin = latest = 0.0
-        index = None
+        latest, runs = 0.0, dict[str, _Run]()
         for record in records:
-            kind = type_of(record)
-            if kind == "header":
-                origin, index = latest, None
+            kind, name = type_of(record), run_of(record)
+            # A run's header is repeated in each file that rotation starts.
+            if kind == "header" and not (name and name in runs):
+                index = None
                 if record.fields["version"] > 1:
                     index = BlockIndex(record.part("config").whole("block_size", 1), HASH_BYTES)
+                # A server that is being replaced goes on writing beside its successors.
+                runs = dict(list(runs.items())[-_OVERLAPPING_RUNS:]) | {name: _Run(latest, index)}
             elif kind == "request":
+                origin, index = runs.get(name, _Run(0.0, None))
                 request = self._request(record, origin)
                 latest = max(latest, request.at)
                 yield request, self._repeats(record, index)

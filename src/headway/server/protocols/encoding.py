@@ -68,11 +68,11 @@ class Encoding(ABC, Generic[BodyType]):
     def make_sequence(self, caller: Caller, timeout: float | None, elapsed: float) -> None:
         self._timeout = timeout or self.body.timeout
         scheduling = scheduling_of(self.body, caller, self._timeout, elapsed)
-        self._sequence = self._encoded.sequence(self.id, scheduling)
+        self.sequences = [self._encoded.sequence(self.id, scheduling)]
 
     async def write_whole(self, generator: Generator, answer: Answer) -> None:
         with naming_timeout(self._timeout):
-            rows = await generator.encode(self._sequence)
+            rows = await generator.encode(self.sequences[0])
         for part in self.whole(rows):
             answer.body.write(part)
             if len(rows) > 1:

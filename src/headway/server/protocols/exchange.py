@@ -130,14 +130,14 @@ class Exchange(ABC, Generic[BodyType]):
         self._guide, self._timeout = guide, timeout
         scheduling = scheduling_of(body, caller, timeout, elapsed)
         scheduling = replace(scheduling, cache_salt=body.cache_salt)
-        self._sequences = self.model.sequences(
+        self.sequences = self.model.sequences(
             self.id, self._prompts, self.params, scheduling, guide, self._prediction, self._images
         )
         self._prompts, self.grammar, self.turn_with_images, self._images = [], None, None, ()
 
     async def write_whole(self, generator: Generator, answer: Answer) -> None:
         self.lists = JsonLists(answer.spool)
-        texts = [bytearray() for _ in self._sequences]
+        texts = [bytearray() for _ in self.sequences]
         async with aclosing(self._pieces(generator)) as pieces:
             async for index, piece in pieces:
                 texts[index] += piece.text.encode()
@@ -149,8 +149,8 @@ class Exchange(ABC, Generic[BodyType]):
             self.lists.write(part, answer.body)
             await asyncio.sleep(0)
 
-    async def write_events(self, generator: Generator, answer: Answer) -> None:
-        """An error before the first event is raised instead of written."""
+    async def write_events(self, generator: Generator, answer: Answer) -> HeadwayError | None:
+        """Gives any error that ended the stream. One before the first event is raised instead."""
         self.lists = JsonLists(answer.spool)
         answer.stream_type, failure = self.stream_type, None
         try:
@@ -165,10 +165,11 @@ class Exchange(ABC, Generic[BodyType]):
             failure = error
         answer.body.write(self.last_events(failure))
         answer.send_events()
+        return failure
 
     @property
     def usage(self) -> Usage:
-        firsts = self._sequences[:: self.params.n]
+        firsts = self.sequences[:: self.params.n]
         return Usage(
             sum(sequence.prompt_length for sequence in firsts),
             sum(sequence.cached_tokens for sequence in firsts),
@@ -178,13 +179,13 @@ class Exchange(ABC, Generic[BodyType]):
     @property
     def guess_details(self) -> Json:
         """Under OpenAI's names for a prediction's tokens. Rejected ones are not charged here."""
-        guessed = sum(sequence.guesses.guessed for sequence in self._sequences)
-        kept = sum(sequence.guesses.kept for sequence in self._sequences)
+        guessed = sum(sequence.guesses.guessed for sequence in self.sequences)
+        kept = sum(sequence.guesses.kept for sequence in self.sequences)
         return {"accepted_prediction_tokens": kept, "rejected_prediction_tokens": guessed - kept}
 
     async def _pieces(self, generator: Generator) -> AsyncGenerator[tuple[int, Piece], None]:
         try:
-            with naming_timeout(self._timeout), generator.generate(self._sequences) as generation:
+            with naming_timeout(self._timeout), generator.generate(self.sequences) as generation:
                 replies, self.replies = generation.replies, generation.replies.all
                 while replies.open:
                     for update in await generation.updates():

@@ -123,4 +123,4 @@ class ChatTemplate:
             return prompt.getvalue()
         except Exception as error:  # A template can raise whatever its expressions can.
             reason = self.tokenizer.marks.removed_from(str(error))
-            raise InvalidRequest(f"The chat template failed: {reason}", "messages") from error
+            raise InvalidRequest("The chat template failed", "messages", quoting=reason) from error

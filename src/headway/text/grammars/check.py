@@ -100,7 +100,9 @@ class GrammarChecker:
             else:
                 process.close()
         if "error" in answer:
-            raise InvalidRequest(answer["error"], grammar.param)
+            raise InvalidRequest(
+                f"{grammar.param} is wrong", grammar.param, quoting=answer["error"]
+            )
         return grammar._replace(source=answer["source"])
 
     def close(self) -> None:

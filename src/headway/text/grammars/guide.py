@@ -136,7 +136,7 @@ class MatcherGuide:
             problem = f"it is too complex, since one token took over {MAX_MASK_SECONDS} s"
         if problem:
             param = self.grammar.param
-            self.error = InvalidRequest(f"{param} cannot be enforced: {problem}", param)
+            self.error = InvalidRequest(f"{param} cannot be enforced", param, quoting=problem)
         elif self._digits >= MOST_DIGITS and self.grammar.holds_json:
             mask = _ending_number(mask, self._tokenizer)
         self.mask = bytes(len(mask)) if problem else mask

@@ -67,7 +67,7 @@ export async function ask(path, options = {}) {
   const reply = await fetch(path, { headers, signal, ...post }).catch(() => {
     throw new Error(SILENCE);
   });
-  if (reply.status === 401) {
+  if (reply.status === 401 || reply.status === 403) {
     sessionStorage.removeItem("key");
     await askForKey("That key was refused.");
     return ask(path, options);

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from headway.core.errors import ModelError
@@ -12,6 +13,15 @@ _PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$", re.IGNORECASE)
 _QUANT = re.compile(r"[-._/]((?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|(?:MX|NV)FP4\w*))(?=[-./])", re.I)
 # A vision tower, an importance matrix, or layers that guess further tokens.
 _NOT_A_MODEL = re.compile(r"mmproj|(^|[-._])imatrix\.gguf$|^(imatrix|mtp)[-._]", re.IGNORECASE)
+
+
+def is_gguf_file(path: Path) -> bool:
+    """Ollama keeps its models in files that have no suffix."""
+    if path.suffix.lower() == ".gguf":
+        return True
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+    return False
 
 
 def parts_of(path: Path) -> list[Path]:

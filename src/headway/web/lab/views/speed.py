@@ -66,9 +66,9 @@ def draw(
             Headline(f"Each of {batch:,}", number(each), "tokens/s at most"),
             Headline("All together", number(each * batch), f"tokens/s at most; {fit}"),
             Headline(
-                "Arithmetic takes over",
-                f"at {takeover:,}" if takeover else "never",
-                "users in a batch" if takeover else "reading the cache always takes longer",
+                "Limited by bandwidth",
+                f"up to {takeover:,}" if takeover else "always",
+                "users; above that, by arithmetic" if takeover else "however many users there are",
             ),
             *cautions(wanted.spec),
         ],

@@ -1,14 +1,14 @@
-"""The record of each request and step that an operator keeps: the log line and the trace.
-
-Neither holds prompt or reply text.
-"""
+"""The trace: a record of each request and step. It holds no prompt or reply text."""
 
 import json
 import logging
+import os
+import secrets
 import time
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
+from stat import S_ISREG
 
 from headway.core.errors import OptionError, Overloaded
 from headway.core.sequence import Finish, Sequence
@@ -20,37 +20,57 @@ from headway.scheduler.config import SchedulerConfig
 
 logger = logging.getLogger(__name__)
 
-# Version 1 has no `options` in its header, and no `blocks` in its requests.
-TRACE_VERSION = 2
+# Version 1 has no `options` in its header and no `blocks` in its requests. Version 2 has no `run`.
+TRACE_VERSION = 3
 
 
-class RequestLog(Observer):
-    def on_finish(self, sequence: Sequence) -> None:
-        def since_arrival(moment: float | None) -> str:
-            return "-" if moment is None else f"{1000 * (moment - sequence.arrived_at):.0f}"
+class _RotatingFile:
+    """Appends lines. Each new file at its path, and one that was emptied, gets the header first."""
 
-        logger.info(
-            "%s %s key=%r user=%r prompt=%d cached=%d reply=%d queue_ms=%s ttft_ms=%s e2e_ms=%s%s",
-            sequence.id,
-            sequence.finish,
-            sequence.tenant.key,
-            sequence.tenant.user,
-            sequence.prompt_length,
-            sequence.cached_tokens,
-            sequence.reply_length,
-            since_arrival(sequence.started_at),
-            since_arrival(sequence.first_token_at),
-            since_arrival(sequence.finished_at),
-            f": {sequence.error}" if sequence.error else "",
-        )
+    def __init__(self, path: Path, header: str) -> None:
+        self._path, self._header = path.absolute(), header
+        self._has_failed = False
+        self._open()
 
-    def on_refusal(self, request: list[Sequence], error: Overloaded) -> None:
-        first, tenant = request[0], request[0].tenant
-        logger.info("%s refused key=%r user=%r: %s", first.id, tenant.key, tenant.user, error)
+    def _open(self) -> None:
+        self._file = self._path.open("ab", buffering=0)
+        self._identity = os.fstat(self._file.fileno())
+        self._size = self._identity.st_size
+        self._append(self._header)
+
+    def write(self, line: str) -> None:
+        try:
+            if self._was_rotated():
+                self._file.close()
+                self._open()
+                self._has_failed = False
+            if not self._has_failed:
+                self._append(line)
+        except OSError as error:
+            if not self._has_failed:
+                logger.error("The trace has stopped until its file is rotated: %s", error)
+            self._has_failed = True
+
+    def _was_rotated(self) -> bool:
+        try:
+            now = self._path.stat()
+        except FileNotFoundError:
+            return True
+        is_shorter = S_ISREG(now.st_mode) and now.st_size < self._size
+        return is_shorter or not os.path.samestat(now, self._identity)
+
+    def _append(self, line: str) -> None:
+        """One write for each line, since the server that replaces this one appends too."""
+        data = f"{line}\n".encode()
+        if (written := self._file.write(data)) < len(data):
+            # Half a line would make the whole file unreadable.
+            self._file.truncate(self._file.tell() - written)
+            raise OSError("the disk is full")
+        self._size += written
 
 
 class Trace(Observer):
-    """Appends JSON Lines. Each run starts with a header, from which its times count in seconds."""
+    """Appends JSON Lines. A run's records follow its header, and count seconds from its start."""
 
     def __init__(
         self,
@@ -62,24 +82,26 @@ class Trace(Observer):
         clock: Clock = time.monotonic,
     ) -> None:
         """`options` are those on which the time of a step depends."""
-        try:
-            self._file = path.open("a", encoding="utf-8", buffering=1)
-        except OSError as error:
-            raise OptionError(f"cannot write the trace {path}: {error.strerror}") from error
         self._clock = clock
         self._origin = clock()
-        self._broken = False
+        self._run = secrets.token_hex(4)
         self._hasher = BlockHasher(config.block_size)
         window = max((group.window for group in config.costs.groups), default=0)
-        self._write(
+        header = self._line(
             type="header",
             format="headway-trace",
             version=TRACE_VERSION,
+            unix_time=round(time.time(), 3),
             model=model,
             machine=machine,
             options=options,
             config=asdict(config) | {"costs": [*map(config.costs.units, Kind), window]},
         )
+        try:
+            self._file = _RotatingFile(path, header)
+        except OSError as error:
+            cause = error.strerror or error
+            raise OptionError(f"cannot write the trace {path}: {cause}") from error
 
     def on_step(self, step: Step) -> None:
         self._write(
@@ -134,11 +156,8 @@ class Trace(Observer):
     def _time(self, moment: float | None) -> float | None:
         return None if moment is None else round(moment - self._origin, 6)
 
+    def _line(self, **record: object) -> str:
+        return json.dumps(record | {"run": self._run})
+
     def _write(self, **record: object) -> None:
-        if self._broken:
-            return
-        try:
-            self._file.write(json.dumps(record) + "\n")
-        except OSError as error:
-            self._broken = True
-            logger.error("The trace has stopped, and serving goes on: %s", error)
+        self._file.write(self._line(**record))
