@@ -26,6 +26,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    text = "follow the guides with the models that they name, and not with smaller ones"
+    parser.addoption("--real-models", action="store_true", help=text)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_weight_cache(tmp_path_factory):
     os.environ["HEADWAY_CACHE_DIR"] = str(tmp_path_factory.mktemp("weight-cache"))

@@ -121,4 +121,4 @@ def test_flags_that_contradict_or_would_lose_work_are_refused(tmp_path, short_tr
     assert "overwritten" in refusal(*PLAN, "--html", PROFILE)
     assert "cannot write" in refusal("calibrate", "made-up", "-o", tmp_path / "absent/profile")
     assert "--capacity" in refusal("plan", "--table", PROFILE, "--itl-budget-ms", 5)
-    assert "latency (binds)" in printed(*PLAN)
+    assert "latency (reached first)" in printed(*PLAN)

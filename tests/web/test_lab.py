@@ -135,12 +135,12 @@ def test_graphs_gain_only_while_launching_takes_longer_than_the_work():
 
 
 @pytest.mark.slow
-def test_load_defends_the_plans_batch_and_shows_a_bench_result(server):
+def test_load_gives_the_plans_batch_and_shows_a_bench_result(server):
     prompt, reply = LOAD[1::2]
     lengths = {"prompt_from": prompt, "prompt_to": prompt, "reply_from": reply, "reply_to": reply}
     values = {"profile": PROFILE.read_text(), "gap": 40, **lengths}
     planned = as_json(*PLAN, "--ttft-budget-ms", 2000)["batch_size"]
-    assert headlines("load", **values)["Batch size to defend"] == str(planned)
+    assert headlines("load", **values)["Requests at once"] == str(planned)
     assert answer("load", values)["plots"][0]["tags"] == ["simulated"]
 
     bench = printed("bench", url(server), *SMALL, "--rate", 200, "--json")

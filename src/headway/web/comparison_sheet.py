@@ -5,16 +5,8 @@ from typing import Any, NamedTuple
 
 from headway.web.sheet import Chart, Series, Sheet, Table, number
 
-_HEADER = (
-    "",
-    "users a replica",
-    "replicas",
-    "first token p90, ms",
-    "gap p99, ms",
-    "a million tokens",
-    "an hour",
-    "servable",
-)
+_LOAD = ("", "users on one replica", "replicas needed", "servable")
+_COST = ("", "first token p90, ms", "gap p99, ms", "cost of a million tokens", "cost an hour")
 _CHARTS = {"users": "Users on one replica", "cost_per_million_tokens": "Cost of a million tokens"}
 
 
@@ -29,20 +21,32 @@ class Compared(NamedTuple):
         return self.profile + f", {self.quantization}" * (self.quantization != "none")
 
     @property
-    def row(self) -> tuple[str, ...]:
+    def load_row(self) -> tuple[str, ...]:
+        servable = "yes" if self.data["servable"] else "no"
+        return self.label, self._with_interval("users"), self._with_interval("replicas"), servable
+
+    @property
+    def cost_row(self) -> tuple[str, ...]:
         data, report = self.data, self.data["report"]
         latencies = (report["ttft_ms"]["p90"], report["itl_ms"]["p99"]) if report else (None, None)
         costs = data["cost_per_million_tokens"], data["cost_per_hour"]
-        figures = map(number, (data["users"], data["replicas"], *latencies, *costs))
-        return self.label, *figures, "yes" if data["servable"] else "no"
+        return self.label, *map(number, (*latencies, *costs))
+
+    def _with_interval(self, name: str) -> str:
+        if not self.data[name]:
+            return number(self.data[name])
+        low, high = self.data[f"{name}_interval"]
+        return f"{number(self.data[name])} ({number(low)} to {number(high) if high else 'any'})"
 
 
 def comparison_sheet(model: str, compared: list[Compared]) -> Sheet:
     planned = [each for each in compared if "error" not in each.data]
     basis = max((each.data["basis"] for each in planned), key=len)
-    sheet = Sheet(
-        model, {"basis": basis}, [Table("Side by side", basis, [e.row for e in planned], _HEADER)]
-    )
+    tables = [
+        Table("Load within the budgets", basis, [each.load_row for each in planned], _LOAD),
+        Table("Latency and cost", basis, [each.cost_row for each in planned], _COST),
+    ]
+    sheet = Sheet(model, {"basis": basis}, tables)
     sheet.mark(list(dict.fromkeys(d for each in planned for d in each.data["guess_because"])), ())
     sheet.data["servable"] = any(each.data["servable"] for each in planned)
     sheet.data["plans"] = [

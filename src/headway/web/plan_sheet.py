@@ -30,11 +30,11 @@ def _batch_sheet(
         Series("a step", sizes, list(latencies.values())),
         Series("the budget", sizes, [budget_ms] * len(sizes)),
     ]
-    verdict = f"The batch size to defend is {batch.size}. The {binding} limit binds."
+    verdict = f"The most requests to run at once is {batch.size}. The limit is {binding}."
     return Sheet(
         title,
         {"basis": basis, "batch_size": batch.size, "binding": binding, "limits": batch._asdict()},
-        notes=[verdict if batch.size else f"Not even one request fits: {binding} binds."],
+        notes=[verdict if batch.size else f"Not even one request fits. The limit is {binding}."],
         charts=[Chart("Time between tokens", basis, "batch size", "ms", series, "points")],
     )
 
@@ -100,7 +100,9 @@ def _limits_table(machine: Machine, plan: Plan) -> Table:
         Limit.SLOTS: (f"{batch.slots:,} at once", "bound"),
         Limit.QUEUE: (waiting, "simulated"),
     }
-    rows = [(name + " (binds)" * (name is plan.binding), *row) for name, row in limits.items()]
+    rows = [
+        (name + " (reached first)" * (name is plan.binding), *row) for name, row in limits.items()
+    ]
     return Table("The four limits of a replica", machine.basis, rows, ("limit", "allows", "basis"))
 
 

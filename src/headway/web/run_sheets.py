@@ -171,7 +171,7 @@ def sweep_sheet(url: str, found: Sweep, model: str | None = None) -> Sheet:
 
 def profile_sheet(profile: Profile, machine: Machine) -> Sheet:
     cost = machine.make_cost()
-    shapes = {f"{n} streams of 512 tokens": Work(n, n, 512 * n) for n in (1, 8, 32)}
+    shapes = {f"decoding {n} at a context of 512": Work(n, n, 512 * n) for n in (1, 8, 32)}
     shapes["a prompt of 512 tokens"] = Work().plus_chunk(0, 512, 1)
     steps = [(name, number(1000 * cost.predict(work), "ms")) for name, work in shapes.items()]
     errors = [

@@ -182,9 +182,10 @@ def download_for_images(model: Path) -> None:
         return
     repo, commit = cached.name.removeprefix("models--").replace("--", "/"), snapshots[0].name
     with explaining_errors(repo):
-        names = PROCESSOR_FILES
+        listed = list_repo_files(repo, revision=commit)
+        names = [name for name in PROCESSOR_FILES if name in listed]
         if model.is_file():
-            names = choose_projector(model.name, list_repo_files(repo, revision=commit))
+            names = choose_projector(model.name, listed)
         if names:
             snapshot_download(repo, revision=commit, allow_patterns=list(map(glob.escape, names)))
 

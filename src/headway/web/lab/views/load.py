@@ -82,7 +82,7 @@ def _against_batch(plan: Plan, budget: int) -> Plot:
     marks = [upright(f"limit: {batch.binding}", batch.size, side)]
     top = 1.2 * max(budget, *latencies.values())
     return Plot(
-        "The batch size to defend",
+        "The most requests to run at once",
         ["simulated"],
         "The largest that stays under the budget, fits in memory and has a slot.",
         figure(data, axis("batch size"), axis("ms", range=[0, top]), shapes=marks),
@@ -142,9 +142,7 @@ def draw(
         [
             Headline("Capacity", number(found.good), "requests/s with 90% in budget, simulated"),
             Headline("Knee", number(curves.knee), "requests/s, where throughput levels off"),
-            Headline(
-                "Batch size to defend", f"{plan.batch.size:,}", f"the {plan.binding} limit binds"
-            ),
+            Headline("Requests at once", f"{plan.batch.size:,}", f"the limit is {plan.binding}"),
         ],
         [*plots, _against_batch(plan, gap)],
     )
