@@ -1,3 +1,4 @@
+import logging
 import os
 import shutil
 from contextlib import ExitStack
@@ -34,6 +35,13 @@ def pytest_addoption(parser):
 @pytest.fixture(scope="session", autouse=True)
 def own_weight_cache(tmp_path_factory):
     os.environ["HEADWAY_CACHE_DIR"] = str(tmp_path_factory.mktemp("weight-cache"))
+
+
+@pytest.fixture(autouse=True)
+def own_log_level():
+    """`serve` sets it for the whole process, and some tests run that command in this one."""
+    yield
+    logging.getLogger("headway").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """A server's flags from its config file and the environment."""
 
 import inspect
+import os
 import re
 from pathlib import Path
 from typing import get_args, get_type_hints
@@ -83,12 +84,27 @@ def test_a_flag_beats_a_variable_which_beats_the_file(settled, tmp_path, monkeyp
         ("port: many", "config: port: .*integer"),
         ("port: [1, 2]", "config: port: expected one value"),
         ("version: 2", "version"),
+        ("api-key:", "api-key is empty"),
         ("- port", "top level"),
     ],
 )
 def test_a_wrong_file_is_refused_with_the_place(tmp_path, text, named):
     (tmp_path / "config").write_text(text)
     assert re.search(named, refusal("serve", "M", "--config", tmp_path / "config"))
+
+
+def test_paths_follow_the_files_own_links_and_a_pipe_is_read_once(settled, tmp_path):
+    (release := tmp_path / "release").mkdir()
+    (release / "ggufs").mkdir()
+    (release / "config").write_text("trace: t\ndraft-model: ggufs:Q8_0\n")
+    (current := tmp_path / "current").symlink_to(release)
+    flags = settled("M", "--config", current / "config")
+    assert (Path(flags["trace"]), flags["draft_model"]) == (current / "t", f"{current}/ggufs:Q8_0")
+    reading, writing = os.pipe()
+    os.write(writing, f"port: 0\nmodels: [{{model: {release}}}]".encode())
+    os.close(writing)
+    assert "config.json" in refusal("serve", "--config", f"/dev/fd/{reading}")
+    os.close(reading)
 
 
 def test_a_wrong_variable_is_named(monkeypatch):

@@ -35,8 +35,9 @@ def test_each_agent_runs_a_command_and_reports_its_result(reader, real_models, t
     log = reader.servers[0][1].read_text()
     print(log)
     for command, route in (("codex exec", "responses"), ("opencode run", "messages")):
-        assert "tulip42" in reader.output(command).strip().rpartition("\n\n")[2]
+        after_the_tool = reader.output(command).partition("The launch code is tulip42.\n")[2]
+        assert "tulip42" in after_the_tool
         turns = re.findall(rf'/v1/{route}" status=(\d+) .* prompt=(\d+) cached=(\d+)', log)
         assert len(turns) >= 2
         assert {status for status, _, _ in turns} == {"200"}
-        assert int(turns[1][2]) > 0.95 * int(turns[0][1])
+        assert int(turns[1][2]) >= int(turns[0][1]) - 32

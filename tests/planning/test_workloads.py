@@ -101,7 +101,7 @@ def test_a_servers_own_trace_replays_its_requests(serve, tmp_path):
         (AZURE + "15:46.7,1,1", "line 4: TIMESTAMP"),
         (MOONCAKE + '{"timestamp": 3', "line 3 is not valid JSON"),
         (MOONCAKE + '{"timestamp": 3, "input_length": 1.5}', "line 3: input_length"),
-        ('{"type": "header", "version": 3}', "line 1: version"),
+        ('{"type": "header", "version": 4}', "line 1: version"),
         ('{"type": "header", "version": 1}\n{"type": "reqest"}', "line 2: type"),
         ('[{"conversations": []}, {"conv', "entry 2 is not valid JSON"),
         ('[{"conversations": 3}]', "entry 1: conversations"),

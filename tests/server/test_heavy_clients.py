@@ -1,10 +1,12 @@
 """Work outside the step has a bound, an owner, a deadline and a way to cancel it."""
 
+import asyncio
 import json
 import re
 import select
 import socket
 import threading
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,8 @@ import psutil
 import pytest
 
 from headway import LLM, SamplingParams
+from headway.core.request import Tenant
+from headway.server.workers import Level, Workers
 from headway.text.grammars import guide
 from tests.support.servers import Answer, process_server, wait_until
 
@@ -109,6 +113,16 @@ def test_tokenising_stops_when_its_client_leaves_and_tenants_take_turns(serve, m
     go_on.set()
     assert [Answer(each).json["count"] for each in connections[1:]] == [20_001] * 3
     assert begun == [["a", 0], ["b", 20_001], ["d", 20_001], ["c", 20_001]]
+
+
+def test_many_user_names_give_a_key_no_more_turns_at_being_prepared():
+    async def order_of_jobs():
+        workers, order = Workers("test", Level(1, 60)), []
+        tenants = [*(Tenant("flood", str(n)) for n in range(4)), Tenant("other")]
+        await asyncio.gather(*(workers.run(partial(order.append, t.key), t, 1) for t in tenants))
+        return order
+
+    assert asyncio.run(order_of_jobs()) == ["flood", "flood", "other", "flood", "flood"]
 
 
 def test_an_unused_field_may_be_large_but_a_used_one_has_a_limit(server):

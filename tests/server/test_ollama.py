@@ -102,3 +102,12 @@ def test_a_refusal_reaches_the_client_as_its_own_error(client, call, status, mes
     with pytest.raises(ollama.ResponseError, match=message) as error:
         call(client)
     assert (error.value.status_code, type(error.value.error)) == (status, str)
+
+
+def test_a_cache_salt_keeps_prefixes_apart(serve):
+    server, hits = serve(), []
+    for salt in ("a", "b", "b"):
+        body = {"prompt": "word " * 20, "raw": True, "options": {"num_predict": 1}}
+        assert server.ask("/api/generate", body | {"cache_salt": salt}).status == 200
+        hits.append(server.metric("vllm:prefix_cache_hits_total") > 0)
+    assert hits == [False, False, True]

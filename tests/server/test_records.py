@@ -2,14 +2,18 @@
 
 import json
 import logging
+import resource
 import shutil
 import time
 
 import pytest
 
+from headway.engine.trace import _RotatingFile
 from headway.server.metrics import MAX_USER_LABELS
 from headway.workloads.traces import read_trace
 from tests.support.servers import Answer, wait_until
+
+FILE_SIZE = resource.RLIMIT_FSIZE
 
 
 def test_metrics_count_what_clients_were_told(serve):
@@ -131,3 +135,15 @@ def test_each_part_of_a_rotated_trace_opens_alone_or_joined(serve, tmp_path, rot
     assert [[each[1] for each in read_trace(path)] for path in (rotated, trace)] == [[40], [41]]
     first, second = read_trace(joined)
     assert second[1:4] == (41, 2, ((first.name, 32),))
+
+
+def test_a_trace_that_was_rotated_on_a_full_disk_starts_once_there_is_room(tmp_path):
+    file, limits = _RotatingFile(tmp_path / "trace", "header"), resource.getrlimit(FILE_SIZE)
+    (tmp_path / "trace").unlink()
+    resource.setrlimit(FILE_SIZE, (3, limits[1]))
+    try:
+        file.write("lost")
+    finally:
+        resource.setrlimit(FILE_SIZE, limits)
+    file.write("kept")
+    assert (tmp_path / "trace").read_text() == "header\nkept\n"

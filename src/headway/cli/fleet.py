@@ -9,7 +9,7 @@ import typer
 
 from headway.cli.flags import ApiKey, ApiKeys, Host, Origins, Port, flags_for
 from headway.cli.output import Output, check_writable
-from headway.cli.settings import flags_of, take_settings
+from headway.cli.settings import rest_of_file, take_settings
 from headway.config.serving import Serving
 
 logger = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def fleet(
 ) -> None:
     """Serve several models and replicas behind one address, on Ray Serve."""
     from headway.fleet.cluster import connect, find_nodes
-    from headway.fleet.file import read_fleet
+    from headway.fleet.file import parse_fleet
     from headway.fleet.placement import place, size_replicas
     from headway.fleet.sheet import placement_sheet
     from headway.server import listener
@@ -60,7 +60,7 @@ def fleet(
     from headway.server.tls import Tls
 
     serving.logs.apply()
-    described = read_fleet(file, flags_of(context))
+    described = parse_fleet(rest_of_file(context), file)
     keys, origins = Keys(api_key, api_keys), allowed_origins or []
     tls = Tls(serving) if serving.ssl_certfile else None
     check_origins(origins)

@@ -1,7 +1,6 @@
 """The models that a command is given: by name, or in a file."""
 
 import logging
-from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated
 
@@ -27,14 +26,12 @@ ConfigFile = Annotated[
 
 
 def wanted_models(
-    names: list[str] | None, config: Path | None, flags: Options, settings: Collection[str] = ()
+    names: list[str] | None, config: Path | None, flags: Options, contents: object = None
 ) -> list[Wanted]:
-    """`settings` are the flags that the file may also hold. If it does, it need list no models."""
-    if config and settings and not read_yaml(config, OptionError).get("models"):
-        config = None
+    """`contents` are the file's, if the caller has read it."""
     if bool(names) == bool(config):
         raise OptionError("give either one or more models, or a --config file that lists them")
-    wanted = _from_file(config, settings) if config else [Wanted(n, n) for n in names or ()]
+    wanted = _from_file(config, contents) if config else [Wanted(n, n) for n in names or ()]
     if len({each.name for each in wanted}) < len(wanted):
         raise OptionError("a model is given twice; for two names, repeat --served-model-name")
     if len(wanted) == 1:
@@ -51,10 +48,10 @@ def wanted_models(
     return wanted
 
 
-def _from_file(path: Path, settings: Collection[str]) -> list[Wanted]:
-    from headway.fleet.file import read_fleet
+def _from_file(path: Path, contents: object) -> list[Wanted]:
+    from headway.fleet.file import parse_fleet
 
-    entries = read_fleet(path, settings).models
+    entries = parse_fleet(contents or read_yaml(path, OptionError), path).models
     if any({"replicas", "resources"} & entry.model_fields_set for entry in entries):
         logger.info("One process has one of each model, so replicas and resources are not used")
     return [Wanted(each.name, each.model, each.own_options, (*each.aliases,)) for each in entries]

@@ -18,7 +18,7 @@ from headway.cli.flags import (
     flags_for,
 )
 from headway.cli.models import ModelArguments, wanted_models
-from headway.cli.settings import flags_of, take_settings
+from headway.cli.settings import rest_of_file, take_settings
 from headway.config.options import Options
 from headway.config.serving import Serving
 from headway.core.errors import OptionError
@@ -108,7 +108,8 @@ def serve(
     keys, origins = Keys(api_key, api_keys), allowed_origins or []
     tls = Tls(serving) if serving.ssl_certfile else None
     check_origins(origins)
-    wanted = wanted_models(models, config, options, flags_of(context))
+    rest = rest_of_file(context)
+    wanted = wanted_models(models, config if "models" in rest else None, options, rest)
     budget = None if max_memory is None else max(1, parse_size(max_memory))
     if names := [name for name in served_model_name or () if name]:
         wanted = _named(wanted, names)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -68,7 +69,9 @@ def read_yaml(path: Path, failure: type[HeadwayError]) -> Any:
 def beside_if_there(folder: Path, text: str) -> str:
     """For a setting that is either a path or something else, such as a model's name."""
     path = folder / os.path.expanduser(text)  # noqa: PTH111  Path's raises for an unknown user.
-    return str(path) if os.path.exists(path) else text  # noqa: PTH110  And for a long name.
+    # A folder of GGUF files may have a colon and a quantisation after it.
+    candidates = [str(path), re.sub(r"(?<=[^/]):\w+$", "", str(path))]
+    return str(path) if any(map(os.path.exists, candidates)) else text
 
 
 def numbered_lines(text: str) -> list[tuple[int, str]]:

@@ -40,7 +40,8 @@ class _RotatingFile:
 
     def write(self, line: str) -> None:
         try:
-            if self._was_rotated():
+            # A new file may have had no room even for its header.
+            if self._was_rotated() or not self._size:
                 self._file.close()
                 self._open()
                 self._has_failed = False

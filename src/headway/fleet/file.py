@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Collection
 from dataclasses import asdict, fields, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -35,7 +34,7 @@ _Size = Annotated[int, BeforeValidator(lambda text: parse_size(str(text)))]
 _NOTHING = ("", "null", "~")
 
 
-def _as_field(key: object) -> str:
+def as_field(key: object) -> str:
     return str(key).lstrip("-").replace("-", "_")
 
 
@@ -43,7 +42,7 @@ def known_settings(given: Any, known: list[str]) -> Any:
     """Keys may be spelt as flags are, and one with no value counts as left out."""
     if not isinstance(given, dict):
         raise ValueError(f"expected some of the keys {', '.join(known)}")
-    spelt = {_as_field(key): value for key, value in given.items()}
+    spelt = {as_field(key): value for key, value in given.items()}
     if len(spelt) < len(given):
         raise ValueError("a key is given twice, in two spellings")
     for key in spelt.keys() - known:
@@ -143,11 +142,11 @@ class Fleet(_Section):
     models: Annotated[list[Entry], Field(min_length=1, max_length=MAX_MODELS)]
 
 
-def read_fleet(path: Path, flags: Collection[str] = ()) -> Fleet:
-    """`flags` are keys at the top level that the caller has dealt with."""
-    given = read_yaml(path, OptionError)
-    if isinstance(given, dict):
-        given = {key: value for key, value in given.items() if _as_field(key) not in flags}
+def read_fleet(path: Path) -> Fleet:
+    return parse_fleet(read_yaml(path, OptionError), path)
+
+
+def parse_fleet(given: object, path: Path) -> Fleet:
     try:
         fleet = Fleet.model_validate(given)
     except ValidationError as error:

@@ -15,6 +15,8 @@ from headway.core.errors import OptionError
 logger = logging.getLogger(__name__)
 
 _ANSWER_SECONDS = 10
+# Accepting fails at once for as long as the process has no file descriptor to spare.
+_RETRY_SECONDS = 1
 
 
 class Handover:
@@ -60,13 +62,14 @@ class Handover:
         loop = asyncio.get_running_loop()
         self._meeting.setblocking(False)
         while True:
-            with suppress(ConnectionError), (await loop.sock_accept(self._meeting))[0] as successor:
+            with suppress(OSError), (await loop.sock_accept(self._meeting))[0] as successor:
                 shared = [listener.fileno(), self._meeting.fileno()]
                 socket.send_fds(successor, [b"%d" % os.getpid()], shared)
                 logger.info("A new server is starting, and will take over once it is ready")
                 if (answer := await loop.sock_recv(successor, 32)).isdigit():
                     return int(answer)
             logger.warning("The new server stopped before it was ready, so this one goes on")
+            await asyncio.sleep(_RETRY_SECONDS)
 
     def _receive(self) -> socket.socket:
         with socket.socket(socket.AF_UNIX) as connection:

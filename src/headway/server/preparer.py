@@ -76,7 +76,7 @@ class Preparer:
         if upload.size <= _SMALL_BYTES and not upload.encoding:
             upload.keep_only(used)
         else:
-            await self._bodies.run(lambda: upload.keep_only(used), caller.name, upload.size)
+            await self._bodies.run(lambda: upload.keep_only(used), caller.tenant(""), upload.size)
         timeout = min(filter(None, (upload.timeout, self._request_timeout)), default=None)
         return Arrival(caller, upload.size, upload.user, timeout, arrived)
 
@@ -119,7 +119,7 @@ class Preparer:
 
 async def _run_in_time(workers: Workers, job: Callable[[], T], arrival: Arrival, size: int) -> T:
     async with _in_time(arrival):
-        return await workers.run(job, (arrival.caller.name, arrival.user), size)
+        return await workers.run(job, arrival.caller.tenant(arrival.user), size)
 
 
 @asynccontextmanager

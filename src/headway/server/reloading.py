@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -23,12 +24,16 @@ class Reloader:
     """It polls, since bind mounts, swapped links and network disks do not all send events."""
 
     def __init__(self, name: str, paths: Sequence[Path], load: Callable[[], None]) -> None:
-        """`load` is called at once. If it raises OptionError, it must have changed nothing."""
+        """`load` is called at once. If it raises, it must have changed nothing."""
         self._name, self._load = name, load
         # A pipe can be read only once.
         self._paths = paths if all(path.is_file() for path in paths) else ()
         self._loaded = self._read()
+        # The loop's own threads may all be waiting for the network.
+        self._thread = ThreadPoolExecutor(1, "reload")
         load()
+        if paths and not self._paths:
+            logger.info("The %s will not be reloaded, since that needs regular files", name)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -41,19 +46,22 @@ class Reloader:
     async def _poll(self) -> None:
         if not self._paths:
             return
+        loop = asyncio.get_running_loop()
         failed, seen = RELOAD_FAILED.labels(self._name), self._loaded
         while True:
             await asyncio.sleep(POLL_SECONDS)
-            earlier, seen = seen, await asyncio.to_thread(self._read)
+            earlier, seen = seen, await loop.run_in_executor(self._thread, self._read)
             # Half of a file may be valid, so a change must first have settled.
             if seen == self._loaded or seen != earlier:
                 continue
             self._loaded = seen
             try:
-                await asyncio.to_thread(self._load)
-            except OptionError as error:
+                await loop.run_in_executor(self._thread, self._load)
+            except Exception as error:
                 failed.set(1)
-                logger.error("Keeping the old %s: %s", self._name, error)
+                # Another error's message might quote a key.
+                cause = error if isinstance(error, OptionError) else type(error).__name__
+                logger.error("Keeping the old %s: %s", self._name, cause)
             else:
                 failed.set(0)
                 logger.info("Reloaded the %s from %s", self._name, self._paths[0])

@@ -2,19 +2,20 @@
 
 Each level has one thread and a limit on the time of a job. A job that passes the limit starts again
 on the next level, so short jobs never wait for long ones, and the longest run one at a time, which
-bounds their memory. Within a level, tenants take turns.
+bounds their memory. Within a level, keys take turns, and so do the users of each key.
 """
 
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Hashable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import NamedTuple, TypeVar
 
 from headway.core.cancellation import Cancelled, checked_by
 from headway.core.errors import InvalidRequest
+from headway.core.request import Tenant
 
 T = TypeVar("T")
 
@@ -31,14 +32,14 @@ class _OutOfTime(Cancelled):
 
 
 class _RoundRobin:
-    """A lock that goes to each waiting tenant in turn."""
+    """A lock that goes to each waiting key in turn, and within that, to each of its users."""
 
     def __init__(self) -> None:
         self._locked = False
-        self._waiting: dict[Hashable, deque[asyncio.Future[None]]] = {}
+        self._waiting: dict[str, dict[str, deque[asyncio.Future[None]]]] = {}
 
     @asynccontextmanager
-    async def turn(self, tenant: Hashable) -> AsyncIterator[None]:
+    async def turn(self, tenant: Tenant) -> AsyncIterator[None]:
         if self._locked:
             await self._wait(tenant)
         self._locked = True
@@ -47,9 +48,9 @@ class _RoundRobin:
         finally:
             self._pass_on()
 
-    async def _wait(self, tenant: Hashable) -> None:
+    async def _wait(self, tenant: Tenant) -> None:
         granted = asyncio.get_running_loop().create_future()
-        self._waiting.setdefault(tenant, deque()).append(granted)
+        self._waiting.setdefault(tenant.key, {}).setdefault(tenant.user, deque()).append(granted)
         try:
             await granted
         except asyncio.CancelledError:
@@ -59,11 +60,13 @@ class _RoundRobin:
 
     def _pass_on(self) -> None:
         while self._waiting:
-            tenant = next(iter(self._waiting))
-            queue = self._waiting.pop(tenant)
+            users = self._waiting.pop(key := next(iter(self._waiting)))
+            queue = users.pop(user := next(iter(users)))
             granted = queue.popleft()
             if queue:
-                self._waiting[tenant] = queue
+                users[user] = queue
+            if users:
+                self._waiting[key] = users
             if not granted.cancelled():
                 granted.set_result(None)
                 return
@@ -76,7 +79,7 @@ class _Worker:
         self._thread = ThreadPoolExecutor(1, name)
         self._turns = _RoundRobin()
 
-    async def run(self, job: Callable[[], T], tenant: Hashable) -> T:
+    async def run(self, job: Callable[[], T], tenant: Tenant) -> T:
         abandoned = False
 
         def attempt() -> T:
@@ -104,7 +107,7 @@ class Workers:
     def __init__(self, name: str, *levels: Level) -> None:
         self._workers = [_Worker(name, level) for level in levels]
 
-    async def run(self, job: Callable[[], T], tenant: Hashable, size: int) -> T:
+    async def run(self, job: Callable[[], T], tenant: Tenant, size: int) -> T:
         """The job may be run more than once. Cancelling the call ends it at its next checkpoint."""
         for worker in self._workers:
             if size <= worker.level.size:

@@ -31,10 +31,14 @@ def _batch_sheet(
         Series("the budget", sizes, [budget_ms] * len(sizes)),
     ]
     verdict = f"The most requests to run at once is {batch.size}. The limit is {binding}."
+    if not batch.size and binding is Limit.LATENCY:
+        verdict = f"Even one stream is too slow for a budget of {budget_ms:g} ms."
+    elif not batch.size:
+        verdict = f"Not even one request fits. The limit is {binding}."
     return Sheet(
         title,
         {"basis": basis, "batch_size": batch.size, "binding": binding, "limits": batch._asdict()},
-        notes=[verdict if batch.size else f"Not even one request fits. The limit is {binding}."],
+        notes=[verdict],
         charts=[Chart("Time between tokens", basis, "batch size", "ms", series, "points")],
     )
 

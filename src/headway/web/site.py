@@ -98,7 +98,9 @@ def _add_lab(app: FastAPI, **page: bool) -> None:
 
         async def write(answer: Answer) -> None:
             with closing(upload):
-                answer.body.write(await workers.run(job, request.scope["caller"].name, upload.size))
+                answer.body.write(
+                    await workers.run(job, request.scope["caller"].tenant(""), upload.size)
+                )
 
         return AnswerResponse(write)
 

@@ -6,7 +6,7 @@ from pydantic import FailFast, Field, field_validator
 
 from headway.core.errors import InvalidRequest
 from headway.models.pooling import Task
-from headway.server.bodies import Body, Catalogue, ScheduledBody, TopCount, Unsupported
+from headway.server.bodies import Body, Catalogue, Name, ScheduledBody, TopCount, Unsupported
 from headway.server.protocols.chat_body import MAX_TOOLS, ChatBody
 from headway.server.protocols.exchange import Json
 from headway.text.chat.images import image_in_text
@@ -60,6 +60,7 @@ class TextBody(Tagged):
     logprobs: bool = False
     top_logprobs: TopCount = 0
     keep_alive: float | str | None = None
+    cache_salt: Name = ""
 
     @field_validator("options", mode="before")
     @classmethod
@@ -78,7 +79,7 @@ class TextBody(Tagged):
         raise NotImplementedError
 
     def as_chat(self) -> ChatBody:
-        shared = self.model_dump(include={"model", "user", "priority", "timeout"})
+        shared = self.model_dump(include={"model", "user", "priority", "timeout", "cache_salt"})
         if self.only_loads and self.keep_alive in (0, "0", "0s", "0m"):
             message = "A model cannot be told to unload. It leaves when another needs its room."
             raise InvalidRequest(message, "keep_alive", "unsupported_parameter")
