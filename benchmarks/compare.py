@@ -1,4 +1,7 @@
-"""Runs the fixed workloads on Headway and its peers in turn, and writes the table and chart."""
+"""Runs the fixed workloads on Headway and its peers in turn, and writes the table and chart.
+
+The first round tries each of a peer's settings. Later rounds repeat its best for each figure.
+"""
 
 import argparse
 import asyncio
@@ -9,7 +12,7 @@ import statistics
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -27,8 +30,6 @@ from headway.weights.safetensors import read_config
 from headway.weights.source import find_model
 
 Figures = dict[str, float]
-Runs = dict[str, dict[str, list[float]]]
-"""For each contender, each figure's value in every round."""
 
 RATES = {
     "chat": "`chat`",
@@ -54,9 +55,14 @@ _LLAMA_CPP_SHAPES = {
 
 
 class Contender(NamedTuple):
-    name: str
-    width: str
+    column: str
+    """A peer's settings share one."""
+    setting: str
     run: Callable[[list[str]], Figures]
+
+
+Runs = dict[Contender, dict[str, list[float]]]
+"""For each contender, each figure's value in every round that it ran."""
 
 
 def run_url(url: str, names: list[str]) -> Figures:
@@ -97,64 +103,89 @@ def contenders(args: argparse.Namespace) -> list[Contender]:
         found.append(Contender(f"Headway {width}", width, partial(run_server, start)))
         if folder := args.openvino:
             run = partial(run_library, folder / "bin/python", "openvino", folder / export)
-            found.append(Contender(f"OpenVINO {width}", width, run))
+            found.append(Contender("OpenVINO", export, run))
         if folder := args.llama_cpp:
-            found.append(
-                Contender(f"llama.cpp {gguf}", width, partial(run_llama_cpp, folder, gguf))
-            )
+            found.append(Contender("llama.cpp", gguf, partial(run_llama_cpp, folder, gguf)))
     if args.vllm:
         start = partial(servers.vllm, args.vllm, args.model)
-        found.append(Contender("vLLM bf16", "bf16", partial(run_server, start)))
+        found.append(Contender("vLLM", "bf16", partial(run_server, start)))
     if args.transformers:
         run = partial(run_library, Path(sys.executable), "transformers", args.model)
-        found.append(Contender("transformers bf16", "bf16", run))
-    return found + [Contender(name, "bf16", partial(run_url, url)) for name, url in args.url]
+        found.append(Contender("transformers", "bf16", run))
+    return found + [Contender(name, "as given", partial(run_url, url)) for name, url in args.url]
+
+
+def is_headway(column: str) -> bool:
+    return column.startswith("Headway")
+
+
+def best(runs: Runs, key: str, columns: Collection[str]) -> Contender:
+    """Of those in these columns that have run every round so far."""
+
+    def rank(contender: Contender) -> tuple[int, float]:
+        values = runs[contender][key]
+        return len(values), statistics.median(values) * (1 if key in RATES else -1)
+
+    return max((each for each in runs if each.column in columns), key=rank)
+
+
+def workloads_won(runs: Runs, contender: Contender) -> list[str]:
+    won = (key for key in runs[contender] if best(runs, key, [contender.column]) == contender)
+    return list(dict.fromkeys(key.partition("_")[0] for key in won))
 
 
 def write_report(args: argparse.Namespace, runs: Runs, limits: Limits) -> None:
-    medians = {
-        name: {key: statistics.median(values) for key, values in figures.items()}
-        for name, figures in runs.items()
-    }
     program = build_program(read_config(find_model(args.model)))
-    best = {each.name: ceilings(program, each.width, limits) for each in contenders(args)}
-    measured = next(iter(medians.values()))
-    rates = [key for key in RATES if key in measured]
+    columns = sorted(dict.fromkeys(each.column for each in runs), key=lambda c: not is_headway(c))
+    peers = [column for column in columns if not is_headway(column)]
+    labels = {
+        key: text for key, text in (RATES | LATENCIES).items() if key in runs[next(iter(runs))]
+    }
 
-    def cell(name: str, key: str) -> str:
-        share = f" ({medians[name][key] / best[name][key]:.0%})" if key in RATES else ""
-        return figure(medians[name][key]) + share
+    def median(column: str, key: str) -> float:
+        return statistics.median(runs[best(runs, key, [column])][key])
 
-    def ratio(width: str, key: str) -> str:
-        pairs = zip(runs[f"Headway {width}"][key], runs[f"OpenVINO {width}"][key], strict=True)
-        each = [ours / theirs for ours, theirs in pairs]
+    def cell(column: str, key: str) -> str:
+        value, setting = median(column, key), best(runs, key, [column]).setting
+        if not is_headway(column):
+            return f"{figure(value)} ({setting})"
+        share = f" ({value / ceilings(program, setting, limits)[key]:.0%})" if key in RATES else ""
+        return figure(value) + share
+
+    def lead(key: str) -> str:
+        ours, theirs = (runs[best(runs, key, among)][key] for among in (columns[:1], peers))
+        each = [a / b if key in RATES else b / a for a, b in zip(ours, theirs, strict=True)]
         return f"**{statistics.median(each):.2f}** ({min(each):.2f} to {max(each):.2f})"
 
-    labels = {key: label for key, label in (RATES | LATENCIES).items() if key in measured}
-    rounds = ["rounds", *(len(next(iter(figures.values()))) for figures in runs.values())]
-    rows = [[label, *(cell(name, key) for name in medians)] for key, label in labels.items()]
-    parts = [
-        f"{host.describe()}, measured at {limits.bytes_per_second / 1e9:.0f} GB/s, "
-        f"{limits.int8_per_second / 1e9:.0f} Gop/s in int8 and "
-        f"{limits.bf16_per_second / 1e9:.0f} in bf16.",
-        table(["", *medians], [*rows, rounds]),
-    ]
-    if args.openvino and rates:
-        rows = [[RATES[key], *(ratio(width, key) for width in args.widths)] for key in rates]
-        parts.append(table(["Headway ÷ OpenVINO", *args.widths], rows))
-    publish(args.page, args.block, "\n\n".join(parts))
+    header = ["", *columns]
+    rows = [[label, *(cell(column, key) for column in columns)] for key, label in labels.items()]
+    if peers:
+        header.append(f"lead of {columns[0]}")
+        rows = [[*row, lead(key)] for row, key in zip(rows, labels, strict=True)]
+    machine = (
+        f"These are {args.rounds} rounds on {host.describe()}, which measured "
+        f"{limits.bytes_per_second / 1e9:.0f} GB/s, {limits.int8_per_second / 1e9:.0f} Gop/s in "
+        f"int8 and {limits.bf16_per_second / 1e9:.0f} in bf16."
+    )
+    publish(args.page, args.block, f"{machine}\n\n{table(header, rows)}")
+    if args.chart:
+        rates = [key for key in labels if key in RATES]
+        draw(
+            {key: {column: median(column, key) for column in columns} for key in rates}, args.chart
+        )
 
-    if not args.chart:
-        return
-    chart = Figure(figsize=(11, 1 + 0.6 * len(medians)), layout="constrained")
-    for axes, key in zip(chart.subplots(2, 3, sharey=True).flat, rates, strict=False):
-        colours = ["#1f6feb" if name.startswith("Headway") else "#9aa4b0" for name in medians]
-        bars = axes.barh(list(medians), [medians[name][key] for name in medians], color=colours)
-        axes.bar_label(bars, [cell(name, key) for name in medians], padding=3, fontsize=8)
-        axes.set(title=RATES[key].replace("`", ""), xticks=[], xmargin=0.35)
-        axes.set_ylim(len(medians) - 0.4, -0.6)
-    chart.supxlabel("Tokens a second (share of the hardware's limit)")
-    save_chart(chart, args.chart)
+
+def draw(rates: dict[str, Figures], path: Path) -> None:
+    chart = Figure(figsize=(11, 4), layout="constrained")
+    plots = chart.subplots(2, 3, sharey=True).flat
+    for axes, (key, values) in zip(plots, rates.items(), strict=False):
+        colours = ["#1f6feb" if is_headway(column) else "#9aa4b0" for column in values]
+        bars = axes.barh(list(values), list(values.values()), color=colours)
+        axes.bar_label(bars, list(map(figure, values.values())), padding=3, fontsize=8)
+        axes.set(title=RATES[key].replace("`", ""), xticks=[], xmargin=0.2)
+        axes.set_ylim(len(values) - 0.4, -0.6)
+    chart.supxlabel("Tokens a second, with each peer at its best setting")
+    save_chart(chart, path)
 
 
 def main() -> None:
@@ -169,22 +200,20 @@ def main() -> None:
     add("--widths", nargs="+", choices=["int8", "bf16"], default=["int8", "bf16"])
     add("--only", nargs="+", choices=NAMES, default=NAMES)
     add("--rounds", type=int, default=3)
-    add("--once", nargs="+", default=[], metavar="NAME", help="slow peers to run in one round only")
     add("--page", type=Path, help=f"the page to update, such as {DOCS.name}/performance.md")
     add("--block", default="peers", help="the name of the page's marks")
     add("--chart", type=Path, help="an SVG file to write")
     args = parser.parse_args()
 
-    runs: Runs = defaultdict(lambda: defaultdict(list))
+    runs: Runs = {contender: defaultdict(list) for contender in contenders(args)}
     limits = [measure_limits()]
     for round_number in range(args.rounds):
-        for name, _, run in contenders(args):
-            if round_number and name.startswith(tuple(args.once)):
-                continue
-            figures = run(args.only)
-            print(name, {key: figure(value) for key, value in figures.items()}, file=sys.stderr)
+        chosen = {each: workloads_won(runs, each) if round_number else args.only for each in runs}
+        for contender, names in chosen.items():
+            figures = contender.run(names) if names else {}
+            print(contender.column, contender.setting, json.dumps(figures), file=sys.stderr)
             for key, value in figures.items():
-                runs[name][key].append(value)
+                runs[contender][key].append(value)
         limits.append(measure_limits())
     write_report(args, runs, Limits.best_of(limits))
 

@@ -81,21 +81,24 @@ def dashboard(page: Page, server: servers.Server, args: argparse.Namespace) -> R
         yield f"the {name}'s CPU time for the dashboard", f"{share:.1%} of one core"
 
 
-def photograph_under_load(page: Page, folder: Path) -> None:
-    with servers.headway(servers.SMALL, *INT8) as server, ThreadPoolExecutor() as pool:
-        near_capacity = pool.submit(rate, server, "decode32").result() / 280
-    habits = {"burstiness": 1.6, "tenants": 4, "cancel_fraction": 0.12, "shared_prefix": 48}
-    shape = WorkloadOptions(rate=near_capacity, requests=round(150 * near_capacity), **habits)
-    limits = ["--kv-cache-size", "72MiB", "--max-num-seqs", 12, "--ttft-budget-ms", 4000]
-    with servers.headway(servers.SMALL, *INT8, *limits) as server:
+def photograph_under_load(page: Page, file: Path) -> None:
+    """Four tenants send chats at about half of the rate that would saturate the server."""
+    with servers.headway(servers.MODEL, *INT8) as server, ThreadPoolExecutor() as pool:
+        offered = pool.submit(rate, server, "decode32").result() / 380
+    habits = {"tenants": 4, "cancel_fraction": 0.05, "shared_prefix": 96, "burstiness": 0.7}
+    shape = WorkloadOptions(rate=offered, requests=round(150 * offered), **habits)
+    limits = ["--kv-cache-size", "256MiB", "--max-num-seqs", 16]
+    budgets = ["--itl-budget-ms", 250, "--ttft-budget-ms", 4000]
+    with servers.headway(servers.MODEL, *INT8, *limits, *budgets, speculation=True) as server:
         load = Endpoint(server.url), make_workload(shape), lambda: None, 130
         (sending := threading.Thread(target=load_test, args=load)).start()
-        page.goto(server.url)
+        # The server keeps the history, and an open browser would compete for its cores.
         time.sleep(112)
+        page.goto(server.url)
         page.fill("#message", "In two sentences, why do ships float?")
         page.click("#send")
-        page.wait_for_timeout(8000)
-        photograph(page, folder, "dashboard")
+        page.wait_for_timeout(10_000)
+        page.screenshot(path=file)
         sending.join()
 
 
@@ -104,18 +107,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="*", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--screenshots", type=Path, help="a folder to write them to")
+    parser.add_argument("--screenshots", type=Path, help="a folder for those of the lab")
+    parser.add_argument("--picture", type=Path, help="a PNG file for the dashboard under load")
     parser.add_argument("--page", type=Path)
     args = parser.parse_args()
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport=SCREENS["desktop"])
         page.on("pageerror", lambda error: print(error, file=sys.stderr))
-        with servers.headway(servers.MODEL, *INT8) as server:
-            rows = [row for name in args.only for row in parts[name](page, server, args)]
-        publish(args.page, "pages", table(["", "measured"], rows))
-        if args.screenshots and "dashboard" in args.only:
-            photograph_under_load(page, args.screenshots)
+        if args.only:
+            with servers.headway(servers.MODEL, *INT8) as server:
+                rows = [row for name in args.only for row in parts[name](page, server, args)]
+            publish(args.page, "pages", table(["", "measured"], rows))
+        if args.picture:
+            photograph_under_load(page, args.picture)
 
 
 if __name__ == "__main__":
