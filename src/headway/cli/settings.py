@@ -10,7 +10,7 @@ from typing import Any, get_args, get_type_hints
 import typer
 
 from headway.core.errors import OptionError
-from headway.core.files import beside_if_there, read_yaml
+from headway.core.files import beside, beside_if_there, read_yaml
 from headway.core.options import VARIABLE_PREFIX
 
 logger = logging.getLogger(__name__)
@@ -64,11 +64,9 @@ def _from_file(path: Path, context: typer.Context) -> Iterator[tuple[str, str, A
     from headway.fleet.file import Fleet, as_field, known_settings
 
     flags, types = _flags_of(context), get_type_hints(context.command.callback)
+    written = read_yaml(path, OptionError)
     try:
-        written = read_yaml(path, OptionError)
         given = known_settings(written, [*Fleet.model_fields, *flags])
-    except OptionError:
-        raise
     except ValueError as error:
         raise OptionError(f"{path}: top level: {error}") from error
     if given.get("version", "1") != "1":
@@ -84,7 +82,7 @@ def _from_file(path: Path, context: typer.Context) -> Iterator[tuple[str, str, A
         if isinstance(value, list):
             return [placed(name, each) for each in value]
         if isinstance(value, str) and Path in get_args(types.get(name)):
-            return str(folder / os.path.expanduser(value))  # noqa: PTH111
+            return str(beside(folder, value))
         may_be_path = isinstance(value, str) and name in _MAY_BE_PATHS
         return beside_if_there(folder, value) if may_be_path else value
 

@@ -66,12 +66,17 @@ def read_yaml(path: Path, failure: type[HeadwayError]) -> Any:
         raise failure(f"{path} is not valid YAML{where}{tab}, or repeats a field there") from None
 
 
+def beside(folder: Path, path: str | Path) -> Path:
+    """A path that a file in this folder gives."""
+    return folder / os.path.expanduser(path)  # noqa: PTH111  Path's raises for an unknown user.
+
+
 def beside_if_there(folder: Path, text: str) -> str:
     """For a setting that is either a path or something else, such as a model's name."""
-    path = folder / os.path.expanduser(text)  # noqa: PTH111  Path's raises for an unknown user.
+    path = str(beside(folder, text))
     # A folder of GGUF files may have a colon and a quantisation after it.
-    candidates = [str(path), re.sub(r"(?<=[^/]):\w+$", "", str(path))]
-    return str(path) if any(map(os.path.exists, candidates)) else text
+    candidates = [path, re.sub(r"(?<=[^/]):\w+$", "", path)]
+    return path if any(map(os.path.exists, candidates)) else text
 
 
 def numbered_lines(text: str) -> list[tuple[int, str]]:

@@ -22,7 +22,7 @@ from pydantic import (
 
 from headway.config.options import Options
 from headway.core.errors import OptionError
-from headway.core.files import beside_if_there, read_yaml
+from headway.core.files import beside, beside_if_there, read_yaml
 from headway.core.sizes import parse_size
 from headway.routing.router import Routing
 
@@ -185,8 +185,8 @@ def fleet_text(model: str, replicas: int, options: Options, gpu_memory: int | No
 def _resolve_paths(entry: Entry, folder: Path) -> None:
     """They are relative to the file, and a replica has another working folder and home."""
 
-    def beside(path: Path | None) -> Path | None:
-        return path and folder / os.path.expanduser(path)  # noqa: PTH111
+    def placed(path: Path | None) -> Path | None:
+        return path and beside(folder, path)
 
     options = entry.options
     template, draft = options.chat_template, options.draft_model
@@ -195,7 +195,7 @@ def _resolve_paths(entry: Entry, folder: Path) -> None:
         entry.options,
         chat_template=template and beside_if_there(folder, template),
         draft_model=draft and beside_if_there(folder, draft),
-        trace=beside(options.trace),
-        mmproj=beside(options.mmproj),
-        allowed_local_media_path=beside(options.allowed_local_media_path),
+        trace=placed(options.trace),
+        mmproj=placed(options.mmproj),
+        allowed_local_media_path=placed(options.allowed_local_media_path),
     )
